@@ -112,8 +112,8 @@ impl Capture {
         let reclaim = ReclaimOnDrop;
         let (lane, pause) = (Lane::of(stream), own::pause());
         lane.begin_capture()?;
-        // If the capture has been invalidated already, `end` will say so.
-        let id = raw.capture_id().ok().flatten();
+        let asked = raw.capture_id();
+        let id = asked.as_ref().ok().copied().flatten();
         declared::start(id);
         tracing::debug!(id, "capture began");
         let open = Open {
@@ -125,10 +125,15 @@ impl Capture {
             _activity: Activity::Capturing.enter(),
             _pause: pause,
         };
-        Ok(Self {
+        let capture = Self {
             open: Some(open),
             _reclaim: reclaim,
-        })
+        };
+        match asked {
+            Err(error @ Error::Driver(_)) => Err(error),
+            // If the capture has been invalidated already, `end` will say so.
+            _ => Ok(capture),
+        }
     }
 
     /// Ends the capture, and checks that what it recorded can be replayed.
@@ -148,7 +153,7 @@ impl Open {
     fn close(self) -> Result<(Deferred<RawGraph>, Vec<crate::Access>)> {
         let (raw, context) = (StreamRef::of(&self.stream), self.stream.context());
         let bound = self.lane.context().bind();
-        let is_still_ours = self.id.is_some() && raw.capture_id().ok().flatten() == self.id;
+        let is_still_ours = raw.capture_id().map(|id| id.is_some() && id == self.id);
         let ended = bound.and(raw.end_capture(context)).map(Deferred::new);
         self.lane.capture_ended();
         let declared = declared::finish();
@@ -168,7 +173,7 @@ impl Open {
             {
                 return Err(CaptureError::Invalidated.into());
             }
-            _ if !is_still_ours => return Err(CaptureError::Invalidated.into()),
+            _ if !is_still_ours? => return Err(CaptureError::Invalidated.into()),
             other => other?,
         };
         if let Err(Error::Driver(hidden)) = hidden {

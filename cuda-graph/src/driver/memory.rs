@@ -4,11 +4,13 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use cuda_graph_sys::{CU_MEMHOSTALLOC_DEVICEMAP, CUgraphMem_attribute, CUpointer_attribute};
+use cuda_graph_sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CUgraphMem_attribute, CUpointer_attribute, CUresult,
+};
 use cudarc::driver::{CudaContext, result};
 
 use super::{Handle, StreamRef, destroy};
-use crate::Result;
+use crate::{Error, Result};
 
 impl StreamRef<'_> {
     /// Allocates memory that work queued after this call may use. The caller has to free it.
@@ -46,8 +48,10 @@ impl StreamRef<'_> {
         if source.is_empty() {
             return Ok(());
         }
-        let host = source.as_ptr();
-        // SAFETY: the driver stages pageable memory before it returns. For pinned memory we wait.
+        // The device would read pinned memory later, and a wait for that could fail.
+        let staged = is_known_to_driver(source.as_ptr().addr() as u64)?.then(|| source.to_vec());
+        let host = staged.as_deref().unwrap_or(source).as_ptr();
+        // SAFETY: the memory is pageable, which the driver reads before it returns.
         unsafe {
             call!(cuMemcpyHtoDAsync_v2(
                 address,
@@ -55,11 +59,7 @@ impl StreamRef<'_> {
                 source.len(),
                 self.0
             ))
-        }?;
-        if is_known_to_driver(host.addr() as u64) {
-            self.synchronize()?;
         }
-        Ok(())
     }
 
     /// Copies to the host and waits for it.
@@ -149,12 +149,15 @@ pub(crate) fn device_address_of(host: *const u8) -> Result<u64> {
 }
 
 /// False for ordinary, pageable host memory.
-pub(crate) fn is_known_to_driver(address: u64) -> bool {
+pub(crate) fn is_known_to_driver(address: u64) -> Result<bool> {
     let mut memory_type = 0_u32;
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     let out = (&raw mut memory_type).cast();
     // SAFETY: the attribute is 4 bytes, and the driver only looks the address up.
-    unsafe { call!(cuPointerGetAttribute(out, attribute, address)) }.is_ok()
+    match unsafe { call!(cuPointerGetAttribute(out, attribute, address)) } {
+        Err(Error::Driver(e)) if e.code == CUresult::CUDA_ERROR_INVALID_VALUE.0 => Ok(false),
+        other => other.map(|()| true),
+    }
 }
 
 pub(crate) fn graph_memory(context: &CudaContext, counter: CUgraphMem_attribute) -> Result<u64> {

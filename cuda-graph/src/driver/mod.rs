@@ -138,8 +138,9 @@ pub(crate) fn bind(context: &CudaContext) -> Result<()> {
 
 /// Runs a destructor's driver call, whose failure nobody could receive.
 fn destroy(context: &CudaContext, call: impl FnOnce() -> Result<()>) {
-    if let Err(error) = bind(context).and_then(|()| call()) {
-        tracing::warn!(%error, "a driver object could not be released");
+    // The handle names its own context, so the call is worth making even if binding fails.
+    if let Err(error) = bind(context).and(call()) {
+        tracing::warn!(%error, "a driver object may not have been released");
     }
 }
 

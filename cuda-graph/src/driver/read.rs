@@ -12,15 +12,15 @@ use cuda_graph_sys::{
     CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_END_AS_INT, CUDA_KERNEL_NODE_PARAMS,
     CUDA_MEM_ALLOC_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUfunction,
     CUgraphEdgeData, CUgraphNode, CUgraphNodeType as Type, CUkernelNodeAttrID as Id,
-    CUkernelNodeAttrValue, CUmemorytype,
+    CUkernelNodeAttrValue, CUmemorytype, CUresult,
 };
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::function::required_cluster;
 use super::{FunctionFacts, GraphRef, Handle, is_known_to_driver};
-use crate::Result;
 use crate::describe::{Attributes, Form, Kind};
 use crate::inspect::{KernelParameters, Parameters, Place};
+use crate::{Error, Result};
 
 /// A node of a borrowed graph.
 #[derive(Clone, Copy)]
@@ -108,7 +108,11 @@ impl<'a> NodeRef<'a> {
     /// Hashes the attributes that only foreign code sets, each up to its last byte of content.
     ///
     /// The shared-memory carveout is left out, since updates are known to apply it.
-    fn hash_other_attributes(self, hasher: &mut FxHasher) {
+    fn hash_other_attributes(self, hasher: &mut FxHasher) -> Result<()> {
+        const UNKNOWN: [CUresult; 2] = [
+            CUresult::CUDA_ERROR_INVALID_VALUE,
+            CUresult::CUDA_ERROR_NOT_SUPPORTED,
+        ];
         for (id, bytes) in [
             (Id::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, 28),
             (
@@ -119,11 +123,13 @@ impl<'a> NodeRef<'a> {
             (Id::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, 4),
             (Id::CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION, 12),
         ] {
-            // A driver that does not know an attribute cannot have it set either.
-            if let Ok(value) = self.attribute(id) {
-                hasher.write(&bytemuck::bytes_of(&value)[..bytes]);
+            match self.attribute(id) {
+                // A driver that does not know an attribute cannot have it set either.
+                Err(Error::Driver(error)) if UNKNOWN.contains(&CUresult(error.code)) => {}
+                value => hasher.write(&bytemuck::bytes_of(&value?)[..bytes]),
             }
         }
+        Ok(())
     }
 }
 
@@ -176,17 +182,19 @@ pub(crate) fn audit(graph: GraphRef<'_>) -> Result<Audit> {
     }
 
     // The driver cannot look up a graph's allocations before the graph runs.
-    let is_pageable = |place: &Place| {
-        place.address.is_some_and(|address| {
-            !allocated.iter().any(|range| range.contains(&address)) && !is_known_to_driver(address)
-        })
-    };
-    let pageable = copies.iter().find(|copy| {
+    for copy in &copies {
         let types = [copy.srcMemoryType, copy.dstMemoryType];
-        (places(copy).iter().zip(types))
-            .any(|(place, kind)| kind != CUmemorytype::CU_MEMORYTYPE_DEVICE && is_pageable(place))
-    });
-    audit.pageable_copy = pageable.map(|copy| copy.WidthInBytes * copy.Height * copy.Depth);
+        for (place, kind) in places(copy).iter().zip(types) {
+            if let Some(address) = place.address
+                && kind != CUmemorytype::CU_MEMORYTYPE_DEVICE
+                && !allocated.iter().any(|range| range.contains(&address))
+                && !is_known_to_driver(address)?
+            {
+                let bytes = copy.WidthInBytes * copy.Height * copy.Depth;
+                audit.pageable_copy.get_or_insert(bytes);
+            }
+        }
+    }
 
     // Addresses repeat, so each free cancels one allocation.
     let mut frees = FxHashMap::<u64, usize>::default();
@@ -226,7 +234,7 @@ pub(crate) fn outline(graph: GraphRef<'_>) -> Result<Outline> {
                 Entry::Vacant(new) => *new.insert(unsafe { required_cluster(function) }?),
             };
             form.attributes = node.attributes(required)?;
-            node.hash_other_attributes(&mut details);
+            node.hash_other_attributes(&mut details)?;
         } else if form.kind == Kind::CapturedChild {
             details.write(format!("{:?}", self::outline(node.child()?)?).as_bytes());
         }

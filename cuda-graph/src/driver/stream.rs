@@ -5,8 +5,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_graph_sys::{
-    CUevent_flags, CUevent_st, CUgraph, CUstream, CUstream_flags, CUstream_st, CUstreamCaptureMode,
-    CUstreamCaptureStatus,
+    CUevent_flags, CUevent_st, CUgraph, CUresult, CUstream, CUstream_flags, CUstream_st,
+    CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 use cudarc::driver::{CudaContext, CudaStream};
 
@@ -23,6 +23,11 @@ pub(crate) struct StreamRef<'a>(pub(super) CUstream, PhantomData<&'a ()>);
 impl<'a> StreamRef<'a> {
     pub(crate) fn of(stream: &'a CudaStream) -> Self {
         Self(stream.cu_stream().cast(), PhantomData)
+    }
+
+    /// The calling thread's own stream, which every context has from the start.
+    pub(crate) fn per_thread() -> Self {
+        Self(ptr::without_provenance_mut(PER_THREAD_STREAM), PhantomData)
     }
 
     pub(crate) fn is_legacy(self) -> bool {
@@ -50,7 +55,13 @@ impl<'a> StreamRef<'a> {
 
     /// False also if the driver cannot say.
     pub(crate) fn is_captured(self) -> bool {
-        matches!(self.capture(), Ok(Some(_)) | Err(crate::Error::Capture(_)))
+        match self.capture() {
+            // The legacy stream gives this while a stream that it would wait for is captured.
+            Err(crate::Error::Driver(e)) => {
+                e.code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT.0
+            }
+            other => matches!(other, Ok(Some(_)) | Err(crate::Error::Capture(_))),
+        }
     }
 
     /// Refuses a stream that is being captured, by whatever code.

@@ -77,18 +77,32 @@ impl Executable {
         }
         let source = lowered.source;
         let version = Version::anchored(graph, &source, lowered.bindings, &[]);
-        (source.graph.with(|new| self.instance.raw.update(new)))
-            .map_err(|rejection| explain(rejection, graph, &source))?;
-        lowered.lease.keep();
 
-        let disabled = self.disabled_in(graph);
-        self.adopt(version);
-        // The driver has kept them by position, which differs only if an edit moved a node.
-        for site in &disabled ^ &self.disabled {
-            self.instance
-                .set_enabled(&graph.description, site, !disabled.contains(&site))?;
+        // The driver keeps disabled nodes by position, which differs only if an edit moved one.
+        // They are switched first, because that can be undone and the update cannot.
+        let disabled_before = self.disabled.clone();
+        let updated = self.disable_only(&self.disabled_in(graph)).and_then(|()| {
+            (source.graph.with(|new| self.instance.raw.update(new)))
+                .map_err(|rejection| explain(rejection, graph, &source))
+        });
+        if updated.is_err() {
+            return self.disable_only(&disabled_before).and(updated);
         }
-        self.disabled = disabled;
+        lowered.lease.keep();
+        self.adopt(version);
+        Ok(())
+    }
+
+    fn disable_only(&mut self, sites: &BTreeSet<Site>) -> Result<()> {
+        for site in sites ^ &self.disabled {
+            let enabled = !sites.contains(&site);
+            (self.instance).set_enabled(&self.version.graph.description, site, enabled)?;
+            if enabled {
+                self.disabled.remove(&site);
+            } else {
+                self.disabled.insert(site);
+            }
+        }
         Ok(())
     }
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use crate::Graph;
 use crate::capture::SharedGraph;
 use crate::context::Context;
 use crate::describe::{Op, Site};
-use crate::driver;
 use crate::lower::{Bindings, HostCall, Source};
+use crate::memory::free_after;
 use crate::order::{Claims, Mark};
 use crate::own::{Anchored, Deferred, Retirement};
-use crate::{Graph, Result};
 
 /// What one node update has replaced.
 pub(super) type Superseded = (Option<Arc<Op>>, Option<Arc<HostCall>>);
@@ -74,18 +74,11 @@ pub(super) struct Unfreed {
     is_allocated: bool,
 }
 
-impl Unfreed {
-    fn free(&self, address: u64) -> Result<()> {
-        self.context.bind()?;
-        // SAFETY: a launch allocated it, and a version is dropped only after its launches.
-        unsafe { driver::free_on(self.context.free_stream()?, self.context.cudarc(), address) }
-    }
-}
-
 impl Drop for Unfreed {
     fn drop(&mut self) {
         for &address in self.addresses.iter().filter(|_| self.is_allocated) {
-            if let Err(error) = self.free(address) {
+            // SAFETY: a launch allocated it, and a version is dropped only after its launches.
+            if let Err(error) = unsafe { free_after(&self.context, &[], address) } {
                 tracing::warn!(%error, "a graph's temporary could not be freed");
             }
         }

@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use crate::Result;
 use crate::context::Context;
-use crate::driver::{self, Aside, ContextId};
+use crate::driver::{self, Aside, ContextId, StreamRef};
 use crate::order::{Mark, Opener, Usage};
 use crate::own::{Fence, Owner};
 use crate::sync::next_serial;
+use crate::{Error, Result};
 
 pub(crate) struct Allocation {
     pub(crate) serial: u64,
@@ -100,13 +100,37 @@ impl Allocation {
     }
 }
 
-/// Calls `wait` for the eager work that may still be using a dying allocation.
-fn after_last_use(usage: &Usage<Mark>, wait: impl Fn(&Mark) -> Result<()>) -> Result<()> {
-    let for_good = Opener {
+/// The eager work that may still be using a dying allocation.
+fn last_uses(usage: &Usage<Mark>) -> Result<Vec<Mark>> {
+    usage.open(Opener {
         lane_id: None,
         writes: true,
+    })
+}
+
+/// Frees device memory once the device has passed `uses`.
+///
+/// # Safety
+///
+/// The caller must own the allocation, and nothing after `uses` may touch it.
+pub(crate) unsafe fn free_after(context: &Context, uses: &[Mark], address: u64) -> Result<()> {
+    let behind_uses = || {
+        context.bind()?;
+        let stream = context.free_stream()?;
+        uses.iter()
+            .try_for_each(|mark| mark.precede_stream(stream))?;
+        Ok(stream)
     };
-    usage.open(for_good)?.iter().try_for_each(wait)
+    // That may have to create a stream and events, and a free must work when memory has run out.
+    let stream = behind_uses().or_else(|error: Error| {
+        tracing::debug!(%error, "a free has to wait on the host");
+        uses.iter().try_for_each(Mark::wait)?;
+        context.bind()?;
+        let stream = StreamRef::per_thread();
+        stream.require_eager().map(|()| stream)
+    })?;
+    // SAFETY: by the caller's contract, and the stream is ordered after `uses`.
+    unsafe { driver::free_on(stream, context.cudarc(), address) }
 }
 
 struct DeviceBacking {
@@ -117,11 +141,8 @@ struct DeviceBacking {
 
 impl DeviceBacking {
     fn free(&self) -> Result<()> {
-        self.context.bind()?;
-        let stream = self.context.free_stream()?;
-        after_last_use(&self.usage, |mark| mark.precede_stream(stream))?;
-        // SAFETY: we own the allocation. Launches held it alive, and the stream waits for the rest.
-        unsafe { driver::free_on(stream, self.context.cudarc(), self.address) }
+        // SAFETY: we own the allocation. Launches held it alive, and these are its other uses.
+        unsafe { free_after(&self.context, &last_uses(&self.usage)?, self.address) }
     }
 }
 
@@ -140,7 +161,11 @@ struct HostBacking<M> {
 
 impl<M> Drop for HostBacking<M> {
     fn drop(&mut self) {
-        if let Err(error) = after_last_use(&self.usage, Mark::wait) {
+        let waited = last_uses(&self.usage).and_then(|uses| uses.iter().try_for_each(Mark::wait));
+        // After a fault nothing is running any more.
+        if let Err(error) = waited
+            && !error.is_device_fault()
+        {
             tracing::warn!(%error, "a pinned buffer may still be in use, and is not freed");
             std::mem::forget(self.memory.take());
         }

@@ -15,7 +15,7 @@ use super::Access;
 use crate::capture::{self, Membership};
 use crate::driver::{ContextId, StreamRef};
 use crate::order::{Lane, Opener};
-use crate::own::Activity;
+use crate::own::{Activity, Fence};
 use crate::{Error, Result};
 
 /// A buffer that is open on a stream.
@@ -93,11 +93,12 @@ impl Opened {
     /// cudarc's safe calls may name any stream. A wrong one is made right by waiting.
     fn pointer_for<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
         let (address, raw) = (*self.address(), StreamRef::of(stream));
-        if *self.stream == *stream || !matches!(raw.capture_id(), Ok(None)) {
+        if *self.stream == *stream || raw.is_captured() {
             return (address, SyncOnDrop::Sync(None));
         }
         capture::note_stray_work();
-        if let Err(error) = self.lane.mark().precede_stream(raw) {
+        let mark = self.lane.mark();
+        if let Err(error) = mark.precede_stream(raw).or_else(|_| mark.wait()) {
             tracing::warn!(%error, "a guard's work on another stream could not be ordered");
         }
         (address, SyncOnDrop::sync_stream(stream))

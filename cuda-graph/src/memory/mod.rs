@@ -18,7 +18,7 @@ pub use self::pool::GraphMemory;
 pub use self::temporary::Temporary;
 
 pub(crate) use self::access::Memory;
-pub(crate) use self::allocation::Allocation;
+pub(crate) use self::allocation::{Allocation, free_after};
 pub(crate) use self::footprint::Footprint;
 #[cfg(test)]
 pub(crate) use self::footprint::tests as footprint_tests;
