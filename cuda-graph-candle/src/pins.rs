@@ -339,4 +339,32 @@ mod tests {
             assert_eq!(released.load(Ordering::SeqCst), 1);
         });
     }
+
+    #[cfg(cuda_graph_loom)]
+    #[test]
+    fn loom_a_free_waits_for_a_new_graph_while_an_old_one_lets_go() {
+        loom::model(|| {
+            let (table, released) = (Arc::new(Table::new()), Arc::<AtomicUsize>::default());
+            table.insert(WEIGHT, 100, 1, None);
+            let old = table.pin_used(table.watch(1, ()), |_, _, _| true);
+            let (abandoned, watch) = (table.watch(1, ()), table.watch(1, ()));
+            let dropper = loom::thread::spawn({
+                let (table, released) = (table.clone(), released.clone());
+                move || free(&table, WEIGHT, &released)
+            });
+            let evictor = loom::thread::spawn({
+                let table = table.clone();
+                move || {
+                    table.unwatch(abandoned);
+                    drop(old);
+                }
+            });
+            let new = table.pin_used(watch, |_, _, _| true);
+            dropper.join().unwrap();
+            evictor.join().unwrap();
+            assert_eq!((new.len(), released.load(Ordering::SeqCst)), (1, 0));
+            drop(new);
+            assert_eq!(released.load(Ordering::SeqCst), 1);
+        });
+    }
 }

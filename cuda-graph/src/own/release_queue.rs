@@ -193,4 +193,50 @@ mod loom_tests {
             assert_eq!(shared.2.load(Ordering::Relaxed), 1);
         });
     }
+
+    /// The value comes from a driver thread, which never drains.
+    #[test]
+    fn the_last_of_two_captures_to_end_releases_what_waited_for_both() {
+        loom::model(|| {
+            let shared = Arc::new((ReleaseQueue::new(), [(); 2].map(UnsafeCell::new)));
+            let released = Arc::new(AtomicUsize::new(0));
+            shared.0.push(());
+            let threads = [0, 1].map(|own| {
+                let (shared, released) = (shared.clone(), released.clone());
+                thread::spawn(move || {
+                    let (queue, streams) = &*shared;
+                    let capture = queue.pause();
+                    streams[own].with_mut(|_| ());
+                    drop(capture);
+                    queue.drain(|batch| {
+                        streams.iter().for_each(|stream| stream.with(|_| ()));
+                        released.fetch_add(batch.len(), Ordering::Relaxed);
+                    });
+                })
+            });
+            for thread in threads {
+                thread.join().unwrap();
+            }
+            assert_eq!(released.load(Ordering::Relaxed), 1);
+        });
+    }
+
+    /// A release can wait for the device, and the device for a callback that drops a handle.
+    #[test]
+    fn a_push_does_not_wait_for_a_release_and_is_drained_after_it() {
+        loom::model(|| {
+            let queue = Arc::new(ReleaseQueue::new());
+            queue.push(1);
+            let other = queue.clone();
+            let mut callback = Some(thread::spawn(move || other.push(2)));
+            let mut released = Vec::new();
+            queue.drain(|batch| {
+                if let Some(callback) = callback.take() {
+                    callback.join().unwrap();
+                }
+                released.extend(batch);
+            });
+            assert_eq!(released, [1, 2]);
+        });
+    }
 }

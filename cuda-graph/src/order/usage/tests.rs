@@ -174,6 +174,7 @@ mod sequential {
 
 #[cfg(cuda_graph_loom)]
 mod loom_tests {
+    use loom::cell::UnsafeCell;
     use loom::thread;
 
     use super::*;
@@ -196,6 +197,45 @@ mod loom_tests {
             let launched = launch(&mut claims, &turnstile, At(0, 2)).is_ok();
             let awaited = host.join().unwrap().unwrap();
             assert_eq!(awaited, [At(0, if launched { 2 } else { 1 })]);
+        });
+    }
+
+    /// As after a node update: the launch has yet to claim the memory, and the guard comes and goes.
+    #[test]
+    fn a_first_launch_is_refused_by_an_open_host_guard_or_awaited_by_it() {
+        loom::model(|| {
+            let pinned = Arc::new(Usage::default());
+            let (turnstile, mut claims) = (Mutex::default(), Claims::new());
+            claims.add(&pinned, true);
+            let contents = Arc::new(UnsafeCell::new(()));
+
+            let (usage, seen) = (pinned.clone(), contents.clone());
+            let host = thread::spawn(move || {
+                let reader = Opener {
+                    lane_id: None,
+                    writes: false,
+                };
+                let awaited = usage.open(reader).unwrap();
+                seen.with(|_| ());
+                usage.close(reader, None);
+                awaited
+            });
+            // loom fails the model unless the host's read is ordered with this write.
+            let submit = || {
+                contents.with_mut(|_| ());
+                Ok(At(0, 1))
+            };
+            let launched = claims.launch(&turnstile, |_| Ok(()), submit);
+            let awaited = host.join().unwrap();
+            if launched.is_err() {
+                assert_eq!(awaited, []);
+                claims.launch(&turnstile, |_| Ok(()), submit).unwrap();
+            }
+            let next_guard = Opener {
+                lane_id: None,
+                writes: false,
+            };
+            assert_eq!(pinned.open(next_guard).unwrap(), [At(0, 1)]);
         });
     }
 
