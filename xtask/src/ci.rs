@@ -23,7 +23,7 @@ pub enum Step {
     Shellcheck,
     /// Lint everything that builds without the toolkit
     Clippy,
-    /// Unit, integration, compile-fail and doc tests
+    /// Unit, integration, compile-fail, fault and doc tests
     Test,
     /// The concurrency models
     Loom,

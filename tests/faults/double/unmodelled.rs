@@ -1,0 +1,33 @@
+//! Functions that the loader insists on and that no test reaches.
+//!
+//! Add only what a driver for CUDA 12.4 exports. A binding for anything newer has to be optional,
+//! and until it is, every test here fails to load the driver.
+
+macro_rules! unmodelled {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> ! {
+            crate::misuse(format_args!("{} is not modelled", stringify!($name)))
+        }
+    )*};
+}
+
+unmodelled! {
+    cuDeviceGetCount cuKernelGetFunction cuMemAlloc_v2 cuMemFree_v2 cuStreamBeginCaptureToGraph
+    cuStreamIsCapturing cuStreamUpdateCaptureDependencies_v2 cuStreamQuery cuLaunchKernelEx
+    cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams cuGraphHostNodeGetParams
+    cuGraphHostNodeSetParams cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
+    cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphAddExternalSemaphoresSignalNode
+    cuGraphExternalSemaphoresSignalNodeGetParams cuGraphExternalSemaphoresSignalNodeSetParams
+    cuGraphAddExternalSemaphoresWaitNode cuGraphExternalSemaphoresWaitNodeGetParams
+    cuGraphExternalSemaphoresWaitNodeSetParams cuGraphAddBatchMemOpNode
+    cuGraphBatchMemOpNodeGetParams cuGraphBatchMemOpNodeSetParams cuGraphExecBatchMemOpNodeSetParams
+    cuDeviceGraphMemTrim cuDeviceGetGraphMemAttribute cuDeviceSetGraphMemAttribute
+    cuGraphNodeFindInClone cuGraphGetRootNodes cuGraphNodeGetDependencies_v2
+    cuGraphNodeGetDependentNodes_v2 cuGraphRemoveDependencies_v2 cuGraphDestroyNode
+    cuGraphInstantiateWithFlags cuGraphExecGetFlags cuGraphExecChildGraphNodeSetParams
+    cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
+    cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphNodeGetEnabled
+    cuGraphKernelNodeCopyAttributes cuGraphDebugDotPrint cuUserObjectRetain cuGraphReleaseUserObject
+    cuGraphNodeSetParams cuGraphExecNodeSetParams
+}

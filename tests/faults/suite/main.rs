@@ -1,0 +1,14 @@
+//! What the core does when driver calls fail, on an old driver, and with none.
+//!
+//! These tests need no GPU. They run on the driver double, in child processes.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod double_checks;
+mod log;
+mod old_drivers;
+mod process;
+mod rig;
+mod scenarios;
+mod sweep;
+mod updates;
