@@ -24,6 +24,8 @@ mod data;
 mod device;
 mod errors;
 mod flow;
+mod lifetimes;
+mod neighbours;
 mod numbers;
 mod random;
 
