@@ -1,5 +1,9 @@
 //! What a graph uses stays alive, and goes when the graph does.
 
+mod disturbances;
+mod executables;
+mod growth;
+
 use std::sync::Mutex;
 use std::thread;
 
