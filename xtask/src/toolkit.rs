@@ -95,15 +95,20 @@ impl Toolkit {
     /// candle's kernels take minutes to compile, and compile again for another profile, folder or
     /// set of features, so every such command gets the same ones here.
     pub fn cargo<'a>(&self, workspace: &'a Workspace, subcommand: &str) -> Result<Cmd<'a>> {
+        Ok((self.cargo_outside(workspace, subcommand)?)
+            .args(["--workspace", "--exclude=xtask"])
+            .arg(format!("--features={TESTS}/cuda,{CANDLE}/cuda")))
+    }
+
+    /// The same for a crate that is not in the workspace, and turns the feature on itself.
+    pub fn cargo_outside<'a>(&self, workspace: &'a Workspace, subcommand: &str) -> Result<Cmd<'a>> {
         let target = match env::var_os("CUDA_GRAPH_CUDA_TARGET_DIR") {
             Some(dir) if !dir.is_empty() => std::path::absolute(dir)?,
             _ => workspace.target.join("cuda"),
         };
         let tools = [self.root.join("bin"), self.root.join("nvvm/bin")];
         let mut cargo = (workspace.cargo(subcommand))
-            .args(["--release", "--workspace", "--exclude=xtask"])
-            .arg(format!("--features={TESTS}/cuda,{CANDLE}/cuda"))
-            .arg("--target-dir")
+            .args(["--release", "--target-dir"])
             .arg(target)
             .env("CUDA_HOME", &self.home)
             .env("CUDA_PATH", &self.home)

@@ -50,8 +50,8 @@ impl Workspace {
     /// The short hash of `HEAD`, marked if the working tree differs from it.
     pub fn commit(&self) -> String {
         let git = |args: &[&str]| cmd!(self.sh, "git {args...}").ignore_stderr().read();
-        // The benchmarks rewrite their own page, which changes nothing that they measure.
-        let changes = git(&["status", "--porcelain", "--", ".", ":!docs/benchmarks.md"]);
+        // The benchmarks rewrite pages of their own, which changes nothing that they measure.
+        let changes = git(&["status", "--porcelain", "--", ".", ":!docs"]);
         match (git(&["rev-parse", "--short=12", "HEAD"]), changes) {
             (Ok(hash), Ok(changes)) if changes.is_empty() => hash,
             (Ok(hash), _) => format!("{hash}-dirty"),

@@ -1,5 +1,6 @@
 //! Runs the benchmarks and publishes their figures.
 
+mod chart;
 mod results;
 mod tables;
 mod targets;
@@ -13,6 +14,7 @@ use crate::runner::{self, RunArgs, Suite};
 use crate::workspace::Workspace;
 
 const PAGE: &str = "docs/benchmarks.md";
+const CHART: &str = "docs/images/speed.svg";
 const START: &str = "<!-- results: start -->";
 const END: &str = "<!-- results: end -->";
 
@@ -35,7 +37,8 @@ pub fn run(workspace: &Workspace, from: Option<&Path>, args: &RunArgs) -> Result
         .with_context(|| format!("cannot use {}", file.display()))?;
     let tables = tables::render(&results);
     sh.write_file(PAGE, splice(&sh.read_file(PAGE)?, &tables)?)?;
-    println!("{tables}\nWrote {PAGE}");
+    sh.write_file(CHART, chart::render(&results))?;
+    println!("{tables}\nWrote {PAGE} and {CHART}");
     Ok(true)
 }
 
