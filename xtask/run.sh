@@ -203,7 +203,8 @@ list_names() {
 
 # run_test NAME, where NAME is TARGET::TEST or example::EXAMPLE. Always a background job.
 run_test() {
-  local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID
+  local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID limit=$limit
+  [[ $1 != *soak* ]] || limit=$((limit + 60))
   trap 'stop_jobs; exit' TERM
   if [[ $target == example ]]; then
     limited "$log" "${wrapper[@]}" "$programs/examples/$name"

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, new_stream};
 
 /// The CPU, or a stream of a GPU.
 ///
@@ -34,7 +34,7 @@ impl Backend {
     ///
     /// If there is no driver, no such GPU, or no NVRTC that can compile for it.
     pub fn gpu(ordinal: usize) -> Result<Self> {
-        Self::on_stream(&cuda_graph::context(ordinal)?.new_stream()?)
+        Self::on_stream(&new_stream(ordinal)?)
     }
 
     /// Runs pipelines on `stream`, in order with your other work on it.

@@ -161,6 +161,13 @@ fn operands(shapes: &[Vec<usize>]) -> String {
     }
 }
 
+impl Error {
+    /// Whether a kernel has faulted. The context is then lost, and no retry or fallback can work.
+    pub fn is_device_fault(&self) -> bool {
+        matches!(self, Self::Graph(error) if error.is_device_fault())
+    }
+}
+
 impl From<cudarc::driver::DriverError> for Error {
     fn from(error: cudarc::driver::DriverError) -> Self {
         Self::Graph(error.into())

@@ -99,6 +99,8 @@ fn another_threads_free_in_mid_capture_is_held_back() -> Result<()> {
                 device.synchronize()?;
             }
             let overwrite = move || {
+                // cudarc frees without binding its context, which a new thread does not have yet.
+                Tensor::zeros(1, candle_core::DType::U8, device)?;
                 drop(used);
                 let canaries = canaries(WEIGHTS, device).unwrap();
                 device.synchronize().map(|()| canaries)

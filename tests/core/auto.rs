@@ -179,7 +179,7 @@ fn each_launch_in_flight_sees_the_parameter_of_its_own_call() -> Result<()> {
 fn a_cache_of_8_keeps_its_busiest_key_and_flat_memory_over_2000_others() -> Result<()> {
     const BUSY: usize = 0;
     let gpu = Gpu::new()?;
-    let mut auto = AutoGraph::with_capacity(&gpu.stream, NonZeroUsize::new(8).unwrap());
+    let mut auto = AutoGraph::new(&gpu.stream).capacity(NonZeroUsize::new(8).unwrap());
     let (busy, total) = (gpu.int(0)?, gpu.int(0)?);
     repeat(2, || inc(&gpu, &mut auto, BUSY, &busy))?;
     let mut host = Vec::new();
@@ -222,7 +222,7 @@ fn a_cache_of_8_keeps_its_busiest_key_and_flat_memory_over_2000_others() -> Resu
 #[ignore = "needs a GPU"]
 fn an_evicted_graph_keeps_its_buffer_until_its_launch_has_ended() -> Result<()> {
     let gpu = Gpu::new()?;
-    let mut auto = AutoGraph::with_capacity(&gpu.stream, NonZeroUsize::MIN);
+    let mut auto = AutoGraph::new(&gpu.stream).capacity(NonZeroUsize::MIN);
     let (large, small) = (mebibyte(&gpu)?, gpu.int(0)?);
     repeat(2, || inc(&gpu, &mut auto, "large", &large))?;
     inc(&gpu, &mut auto, "small", &small)?;

@@ -126,9 +126,9 @@ fn copies_with_ordinary_host_memory_are_refused_and_pinned_ones_replay() -> Resu
     })?;
     let mut executable = graph.instantiate()?;
     for value in [10, 20] {
-        host.host_mut()?.fill(value);
+        host.host_mut()?.copy_from_slice(&[value; 3])?;
         executable.launch()?;
-        assert_eq!(*host.host()?, [value + 1, value, value]);
+        assert_eq!(host.host()?.to_vec(), [value + 1, value, value]);
     }
     Ok(())
 }

@@ -34,11 +34,13 @@ fn end_in_flight(ending: &str) -> Result<()> {
             g.free(&temporary).map(drop)
         })?;
         g.copy(&a, &pinned)?;
-        g.add(Callback::with_buffer(&pinned, |value| value[0] *= 10))
+        g.add(Callback::with_buffer(&pinned, |value| {
+            value[0].update(|value| value * 10)
+        }))
     })?;
     let mut executable = graph.instantiate()?;
     executable.launch()?;
-    assert_eq!(*pinned.host()?, [20]);
+    assert_eq!(pinned.host()?.to_vec(), [20]);
 
     // The gate is never opened, so the launch is still queued when the process ends.
     mem::forget(gpu.close_gate(&gpu.stream)?);

@@ -203,25 +203,25 @@ fn host_guards_wait_for_the_launch_that_uses_their_buffer() -> Result<()> {
     })?;
     let mut executable = graph.instantiate()?;
     executable.launch()?;
-    input.host_mut()?[0] = 10;
+    input.host_mut()?.cells()[0].set(10);
 
     thread::scope(|scope| -> Result<()> {
         let gate = gpu.close_gate(&gpu.stream)?;
         executable.launch()?;
         assert_eq!(
-            input.host()?[0],
-            10,
+            input.host()?.to_vec(),
+            [10],
             "reading beside a reader needs no wait"
         );
         let writer = scope.spawn(|| {
             loop {
                 match input.host_mut() {
                     Err(Error::Busy) => thread::yield_now(),
-                    opened => break opened.map(|mut input| input[0] = 20),
+                    opened => break opened.map(|mut input| input.cells()[0].set(20)),
                 }
             }
         });
-        let reader = scope.spawn(|| output.host().map(|output| output[0]));
+        let reader = scope.spawn(|| output.host().map(|output| output.iter().sum::<i32>()));
         // The writer is waiting once its buffer refuses other guards.
         while !writer.is_finished() && input.host().is_ok() {
             thread::yield_now();
@@ -232,7 +232,7 @@ fn host_guards_wait_for_the_launch_that_uses_their_buffer() -> Result<()> {
         Ok(())
     })?;
     executable.launch()?;
-    assert_eq!(*output.host()?, [21]);
+    assert_eq!(output.host()?.to_vec(), [21]);
     Ok(())
 }
 
@@ -336,6 +336,6 @@ fn an_adopted_slice_keeps_its_pending_work_and_stays_usable_by_cudarc() -> Resul
     build(&gpu, |g| g.copy(&x, &pinned))?
         .instantiate()?
         .launch()?;
-    assert_eq!(*pinned.host()?, [7]);
+    assert_eq!(pinned.host()?.to_vec(), [7]);
     Ok(gpu.context.check_err()?)
 }

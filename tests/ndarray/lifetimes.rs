@@ -92,6 +92,14 @@ fn three_products(backend: &Backend) -> Pipeline<Matrices, Traced<f64, Ix0>> {
 }
 
 #[test]
+fn consecutive_temporaries_are_planned_into_the_same_memory() -> Result<()> {
+    let [a, b] = FACTORS.map(Array2::ones);
+    let plan = three_products(&Backend::cpu()).plan((&a, &b))?;
+    assert_eq!((plan.products, plan.workspace_bytes >> 20), (3, 256));
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn consecutive_temporaries_of_256_mib_give_right_sums() -> Result<()> {
     let [a, b] = FACTORS.map(Array2::ones);

@@ -5,9 +5,9 @@ use std::thread::{self, ThreadId};
 
 use candle_core::CudaDevice;
 use candle_core::cuda::DeviceId;
-use cuda_graph::Buffer;
 use cuda_graph::cudarc::driver::{CudaContext, CudaStream, DevicePtr};
 
+use super::blas::Blas;
 use super::lock;
 use super::raw::{Event, SideStream, Stream};
 use super::registry::TABLE;
@@ -19,8 +19,7 @@ pub(super) struct Gpu {
     /// The thread whose turn was the last. Its lock is held for the length of a turn.
     turn: Mutex<ThreadId>,
     pub(super) last_turn: Arc<Event>,
-    /// Every capture writes this, so that the core orders launches that take no turn: segments.
-    pub(super) workspace: Buffer<u8>,
+    pub(super) blas: Blas,
     pub(super) downloads: SideStream,
     pub(super) transfers: Transfers,
     pub(super) stream: Arc<CudaStream>,
@@ -61,7 +60,7 @@ impl Gpu {
         Ok(Self {
             turn: Mutex::new(thread::current().id()),
             last_turn: Arc::new(Event::after(Stream::of(&stream), stream.context())?),
-            workspace: Buffer::zeros(&stream, 1)?,
+            blas: Blas::new(&stream)?,
             downloads: SideStream::new(stream.context())?,
             transfers: Transfers::new(device)?,
             stream,

@@ -31,6 +31,7 @@ use std::slice;
 
 use cuda_graph::sys::CUresult;
 
+use super::blas::{self, Settings};
 use super::random::{self, Draw};
 use super::raw::{self, Stream};
 use super::recorder::{self, Handled, Stop};
@@ -60,6 +61,18 @@ macro_rules! __hooked_functions {
             cuModuleUnload(module: Raw);
             cublasCreate_v2(handle: *mut Raw);
             cublasDestroy_v2(handle: Raw);
+            cublasGemmStridedBatchedEx(
+                handle: Raw, a_op: u32, b_op: u32, m: i32, n: i32, k: i32, alpha: Raw,
+                a: Raw, a_type: u32, lda: i32, a_stride: i64, b: Raw, b_type: u32, ldb: i32,
+                b_stride: i64, beta: Raw, c: Raw, c_type: u32, ldc: i32, c_stride: i64, batch: i32,
+                compute_type: u32, algorithm: i32
+            );
+            cublasDgemmStridedBatched(
+                handle: Raw, a_op: u32, b_op: u32, m: i32, n: i32, k: i32, alpha: Raw,
+                a: Raw, lda: i32, a_stride: i64, b: Raw, ldb: i32, b_stride: i64, beta: Raw, c: Raw,
+                ldc: i32, c_stride: i64, batch: i32
+            );
+            curandCreateGenerator(generator: *mut Raw, kind: u32);
             curandSetStream(generator: Raw, stream: Raw);
             curandDestroyGenerator(generator: Raw);
             curandGenerate(generator: Raw, to: Raw, count: usize);
@@ -278,8 +291,47 @@ pub unsafe fn cublasDestroy_v2(handle: Raw) -> u32 {
     unsafe { destroy(Thing::Library, handle, alone) }
 }
 
-pub unsafe fn curandSetStream(generator: Raw, stream: Raw) -> u32 {
+macro_rules! products {
+    ($($name:ident($handle:ident: Raw, $($argument:ident: $type:ty),*);)*) => {$(
+        pub unsafe fn $name(mut $handle: Raw, $($argument: $type),*) -> u32 {
+            if recorder::is_active() {
+                // SAFETY: the caller's handle.
+                let settings = unsafe { Settings::of($handle) };
+                if recorder::submit(settings.stream) == Handled::Refused {
+                    return blas::EXECUTION_FAILED;
+                }
+                $handle = recorder::blas_for(&settings).unwrap_or($handle);
+            }
+            // SAFETY: the caller's own call, on its handle or on an equal one that the capture keeps.
+            unsafe { real::$name($handle, $($argument),*) }
+        }
+    )*};
+}
+
+products! {
+    cublasGemmStridedBatchedEx(
+        handle: Raw, a_op: u32, b_op: u32, m: i32, n: i32, k: i32, alpha: Raw,
+        a: Raw, a_type: u32, lda: i32, a_stride: i64, b: Raw, b_type: u32, ldb: i32,
+        b_stride: i64, beta: Raw, c: Raw, c_type: u32, ldc: i32, c_stride: i64, batch: i32,
+        compute_type: u32, algorithm: i32
+    );
+    cublasDgemmStridedBatched(
+        handle: Raw, a_op: u32, b_op: u32, m: i32, n: i32, k: i32, alpha: Raw,
+        a: Raw, lda: i32, a_stride: i64, b: Raw, ldb: i32, b_stride: i64, beta: Raw, c: Raw,
+        ldc: i32, c_stride: i64, batch: i32
+    );
+}
+
+pub unsafe fn curandCreateGenerator(generator: *mut Raw, kind: u32) -> u32 {
     // This is `set_seed`, which a replay would leave out.
+    if recorder::stop(Stop::Random) == Handled::Refused {
+        return random::LAUNCH_FAILURE;
+    }
+    // SAFETY: the caller's own call.
+    unsafe { real::curandCreateGenerator(generator, kind) }
+}
+
+pub unsafe fn curandSetStream(generator: Raw, stream: Raw) -> u32 {
     recorder::stop(Stop::Random);
     let id = generator.expose_provenance();
     if random::bind(id, Some(Stream::from_raw(stream))).is_none() {

@@ -12,6 +12,7 @@ compile_error!("the `cuda` feature of cuda-graph-candle needs Linux, for its hoo
 pub mod hooks;
 
 mod arena;
+mod blas;
 mod constants;
 mod gpu;
 mod random;

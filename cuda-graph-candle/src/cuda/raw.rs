@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cuda_graph::cudarc::driver::{CudaContext, CudaStream};
 use cuda_graph::sys::{
-    CUcontext, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
+    CUcontext, CUevent_flags, CUgraphNode, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
     CUstreamCaptureStatus, Driver,
 };
 use cuda_graph::{DriverError, Result};
@@ -97,34 +97,37 @@ impl Stream {
     }
 
     pub(super) fn capture_id(self) -> Option<u64> {
-        Some(self.progress()?.0)
+        let (id, _) = self.capture()?;
+        Some(id)
     }
 
     /// `None` unless a capture is open and valid.
     pub(super) fn progress(self) -> Option<Progress> {
+        let (id, nodes) = self.capture()?;
+        // SAFETY: the stream lends the nodes until the next call on it.
+        let nodes =
+            (0..nodes.len()).map(|index| unsafe { nodes.cast::<usize>().add(index).read() });
+        Some(Progress(id, nodes.collect()))
+    }
+
+    /// The id of a valid capture, and the nodes that its next one would follow.
+    fn capture(self) -> Option<(u64, *const [CUgraphNode])> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut nodes, mut edges, mut count) = (0, ptr::null(), ptr::null(), 0);
-        // SAFETY: the stream is alive, and lends `count` nodes until the next call on it.
-        unsafe {
-            let no_graph = ptr::null_mut();
+        // SAFETY: the stream is alive, and the pointers are valid for writes.
+        let asked = unsafe {
             call!(cuStreamGetCaptureInfo_v3(
                 self.raw(),
                 &mut status,
                 &mut id,
-                no_graph,
+                ptr::null_mut(),
                 &mut nodes,
                 &mut edges,
                 &mut count
             ))
-            .ok()
-            .filter(|()| status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)?;
-            Some(Progress(
-                id,
-                (0..count)
-                    .map(|index| nodes.add(index).read().addr())
-                    .collect(),
-            ))
-        }
+        };
+        (asked.is_ok() && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)
+            .then_some((id, ptr::slice_from_raw_parts(nodes, count)))
     }
 
     pub(super) fn synchronize(self) -> Result<()> {

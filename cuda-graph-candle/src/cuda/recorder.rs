@@ -1,12 +1,14 @@
 //! This thread's capture of a step, as the hooks see it.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use cuda_graph::{Capture, CaptureError};
 
 use super::arena::{Arena, Shortage};
+use super::blas::Settings;
 use super::constants::{Constants, SLOT_BYTES};
 use super::gpu::Gpu;
 use super::random::{self, Draw, Draws};
@@ -281,6 +283,14 @@ pub(super) fn submit(stream: Stream) -> Handled {
     with(submit).unwrap_or(Handled::No)
 }
 
+/// The cuBLAS handle to record a product on, in place of one with these settings.
+pub(super) fn blas_for(settings: &Settings) -> Option<*mut c_void> {
+    with(|state| match &state.phase {
+        Phase::Capturing(gathered, ..) => gathered.gpu.blas.standing_in_for(settings),
+        _ => None,
+    })?
+}
+
 /// Makes the device catch up with the step, so that the hooked call can be forwarded.
 #[inline]
 pub(super) fn stop(stop: Stop) -> Handled {
@@ -360,9 +370,13 @@ impl Recorder {
             // SAFETY: the hooks keep all that the step uses, as their module explains. The stream
             // is this thread's alone: `Gpu` has checked that, or the user has promised it.
             let begun = unsafe { Capture::begin(&gathered.gpu.stream) };
-            match begun
-                .and_then(|capture| self.gpu.workspace.write(&self.gpu.stream).map(|_| capture))
-            {
+            match begun.and_then(|capture| {
+                self.gpu
+                    .blas
+                    .workspace
+                    .write(&self.gpu.stream)
+                    .map(|_| capture)
+            }) {
                 Ok(capture) => {
                     state.capture_id = self.gpu.raw_stream().capture_id();
                     let placeholder = Phase::Ended(Ending::Eager(Stop::NoWork));

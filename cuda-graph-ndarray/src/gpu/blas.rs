@@ -11,7 +11,7 @@ use cudarc::cublas::{CudaBlas, Gemm, GemmConfig, Gemv, GemvConfig};
 use cudarc::driver::CudaStream;
 
 use super::library::is_installed;
-use super::lock;
+use super::{lock, new_stream};
 use crate::element::Kind;
 use crate::error::{Error, Result};
 use crate::plan::Product;
@@ -32,7 +32,7 @@ impl Blas {
         if !is_installed("cublas") {
             return Err(Error::CublasMissing);
         }
-        let stream = cuda_graph::context(home.context().ordinal())?.new_stream()?;
+        let stream = new_stream(home.context().ordinal())?;
         let handle = CudaBlas::new(Arc::clone(&stream)).map_err(failure)?;
         let workspace = Buffer::<u8>::zeros(home, WORKSPACE_BYTES)?;
         let address = std::ptr::without_provenance_mut(workspace.write(home)?.address() as usize);

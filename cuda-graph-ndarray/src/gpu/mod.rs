@@ -5,6 +5,7 @@ mod graph;
 mod library;
 mod nvrtc;
 mod runner;
+mod stream;
 mod transfer;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use cudarc::driver::{CudaFunction, CudaStream};
 use self::blas::Blas;
 use self::nvrtc::Compiler;
 pub(crate) use self::runner::Runner;
+pub(crate) use self::stream::new_stream;
 pub(crate) use self::transfer::DeviceBytes;
 use crate::codegen::{Dialect, Source};
 use crate::error::Result;
@@ -88,6 +90,15 @@ impl Gpu {
                 vacant.insert(Arc::new(Blas::new(&self.stream)?)),
             )),
         }
+    }
+}
+
+impl Drop for Gpu {
+    /// Unloading a module or destroying cuBLAS's handle would end a capture.
+    fn drop(&mut self) {
+        let kernels = std::mem::take(&mut *lock(&self.kernels));
+        cuda_graph::release_later((kernels, lock(&self.blas).take()));
+        cuda_graph::reclaim();
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! All host inputs travel in one copy at the start of the graph, and all host outputs in one at its
 //! end. Device arrays are used where they are, so other ones mean an update of the graph.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +23,6 @@ use crate::report::Execution;
 use crate::signature::{Sink, Source};
 
 pub(crate) struct Runner {
-    gpu: Arc<Gpu>,
     loaded: Loaded,
     inbox: Mailbox,
     outbox: Mailbox,
@@ -30,6 +30,8 @@ pub(crate) struct Runner {
     /// The address of each input and output that `executable` uses, or `None` for one on the host.
     /// The executable keeps the memory alive, so an address cannot come back as another array's.
     bound: Option<Vec<Option<u64>>>,
+    /// Dropped last, since it sees to releasing the modules and cuBLAS.
+    gpu: Arc<Gpu>,
 }
 
 /// What depends on the program, but not on where a run's arrays are.
@@ -100,7 +102,9 @@ impl Runner {
         }
 
         if let Some((pinned, _)) = self.inbox.in_use()? {
-            let mut bytes = pinned.host_mut()?;
+            let mut guard = pinned.host_mut()?;
+            // SAFETY: only the host writes them.
+            let bytes = unsafe { guard.as_mut_slice() };
             for (index, range) in &self.inbox.contents {
                 if let Source::Host(array) = &sources[*index] {
                     array.pack(&mut bytes[range.clone()]);
@@ -120,10 +124,12 @@ impl Runner {
             .in_use()?
             .map(|(pinned, _)| pinned.host())
             .transpose()?;
+        // SAFETY: only the host reads them.
+        let all = (guard.as_ref()).map_or(&[][..], |guard| unsafe { guard.as_slice() });
         let mut new = Vec::new();
         for (index, range) in &self.outbox.contents {
             let (kind, shape) = &self.loaded.outputs[*index];
-            let bytes = &guard.as_deref().unwrap_or_default()[range.clone()];
+            let bytes = &all[range.clone()];
             match &mut sinks[*index] {
                 Sink::Host(array) => array.unpack(bytes),
                 _ => new.push(HostArray::unpacked(*kind, shape, bytes)),

@@ -1,4 +1,5 @@
 //! Moves whole arrays to and from the device, outside any graph.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,7 +38,10 @@ impl DeviceBytes {
         let stream = &self.gpu.stream;
         self.gpu.with_staging(self.buffer.len(), |staging| {
             stream.memcpy_dtod(&self.buffer.read(stream)?, &mut staging.write(stream)?)?;
-            Ok(HostArray::unpacked(kind, shape, &staging.host()?))
+            let guard = staging.host()?;
+            // SAFETY: only the host reads them.
+            let bytes = unsafe { guard.as_slice() };
+            Ok(HostArray::unpacked(kind, shape, bytes))
         })
     }
 }
@@ -47,7 +51,10 @@ impl Gpu {
         let buffer = Buffer::zeros(&self.stream, bytes)?;
         if bytes > 0 {
             self.with_staging(bytes, |staging| {
-                array.pack(&mut staging.host_mut()?);
+                let mut guard = staging.host_mut()?;
+                // SAFETY: only the host writes them.
+                array.pack(unsafe { guard.as_mut_slice() });
+                drop(guard);
                 Ok(self.stream.memcpy_dtod(
                     &staging.read(&self.stream)?,
                     &mut buffer.write(&self.stream)?,
@@ -65,11 +72,14 @@ impl Gpu {
         if bytes > KEPT_STAGING_BYTES {
             return transfer(&PinnedBuffer::zeros(&self.stream, bytes)?);
         }
-        let mut kept = lock(&self.staging);
-        let staging = match kept.take().filter(|staging| staging.len() >= bytes) {
+        // Allocating or dropping a buffer can run a user's destructor, so neither is under the lock.
+        let kept = lock(&self.staging).take();
+        let staging = match kept.filter(|staging| staging.len() >= bytes) {
             Some(staging) => staging,
             None => PinnedBuffer::zeros(&self.stream, bytes.next_power_of_two())?,
         };
-        transfer(&kept.insert(staging).slice(..bytes)?)
+        let result = transfer(&staging.slice(..bytes)?);
+        let _other = lock(&self.staging).replace(staging);
+        result
     }
 }

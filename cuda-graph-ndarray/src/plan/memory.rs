@@ -19,11 +19,32 @@ pub(super) fn lay_out(steps: &[Step], slots: &mut [Region]) -> usize {
             offsets.push(offset);
         }
     }
-    let placed = first_fit(&wanted);
+    let placed = place(&wanted);
     for (offset, bytes) in offsets.into_iter().zip(&placed) {
         *offset = bytes.start;
     }
+    extent(&placed)
+}
+
+fn extent(placed: &[Range<usize>]) -> usize {
     placed.iter().map(|bytes| bytes.end).max().unwrap_or(0)
+}
+
+/// A small slot can split the gap that a large one has left, so that the next large one misses it.
+/// So this also tries the small ones in a part of their own, and takes the smaller layout.
+fn place(wanted: &[(Range<usize>, usize)]) -> Vec<Range<usize>> {
+    let limit = wanted.iter().map(|(_, size)| size / 16).max().unwrap_or(0);
+    let mut apart = vec![0..0; wanted.len()];
+    for is_large in [true, false] {
+        let (indices, part): (Vec<_>, Vec<_>) = (wanted.iter().cloned().enumerate())
+            .filter(|(_, (_, size))| (*size > limit) == is_large)
+            .unzip();
+        let base = extent(&apart);
+        for (index, bytes) in indices.into_iter().zip(first_fit(&part)) {
+            apart[index] = base + bytes.start..base + bytes.end;
+        }
+    }
+    std::cmp::min_by_key(first_fit(wanted), apart, |placed| extent(placed))
 }
 
 /// The steps, numbered in order, during which each slot must keep its contents.
@@ -97,9 +118,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn slots_that_are_live_together_never_overlap(slots in vec((0..20_usize, 1..8_usize, 0..6_usize), 0..40)) {
+        fn slots_that_are_live_together_never_overlap(slots in vec((0..20_usize, 1..8_usize, 0..64_usize), 0..40)) {
             let wanted: Vec<_> = slots.iter().map(|&(start, len, size)| (start..start + len, size)).collect();
-            let placed = first_fit(&wanted);
+            let placed = place(&wanted);
             for a in 0..wanted.len() {
                 prop_assert_eq!(placed[a].len(), wanted[a].1);
                 for b in 0..a {

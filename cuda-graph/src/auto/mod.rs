@@ -54,10 +54,11 @@ impl<K: Hash + Eq + Clone> AutoGraph<K> {
         Self { cache, home }
     }
 
-    /// Runs on `stream`, and evicts the least recently used graph beyond `capacity`.
-    pub fn with_capacity(stream: &Arc<CudaStream>, capacity: NonZeroUsize) -> Self {
-        let (cache, home) = (GraphCache::new(capacity), Home::new(stream));
-        Self { cache, home }
+    /// Keeps this many graphs instead of 64, and evicts the least recently used. It starts afresh.
+    #[must_use]
+    pub fn capacity(mut self, graphs: NonZeroUsize) -> Self {
+        self.cache = GraphCache::new(graphs);
+        self
     }
 
     /// Does `work` once on the stream: eagerly, by capture or by replay.

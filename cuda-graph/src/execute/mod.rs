@@ -33,7 +33,8 @@ pub use self::update::Updated;
 /// Its launches run one after another, on whichever streams. Dropping it does not wait for them or
 /// stop them. Executables are independent of each other and of the [`Graph`] that they came from.
 pub struct Executable {
-    claims: Claims<Mark>,
+    /// Giving them up takes locks, which a host callback that drops the executable must not wait for.
+    claims: Deferred<Claims<Mark>>,
     /// Anchored too, because destroying a running executable with conditionals waits for it.
     instance: Anchored<Instance>,
     version: Anchored<Version>,
@@ -123,7 +124,7 @@ impl Graph {
         let mut claims = Claims::new();
         version.add_claims(&mut claims);
         Ok(Executable {
-            claims,
+            claims: Deferred::new(claims),
             instance,
             version,
             old_versions: Retirement::default(),
@@ -177,6 +178,8 @@ impl Executable {
         };
         self.claims
             .launch(&lane.context().turnstile, |mark| mark.precede(lane), submit)?;
+        self.instance.note_use();
+        self.version.note_use();
         self.version.note_launch();
         if has_released {
             crate::reclaim();

@@ -65,9 +65,10 @@ impl fmt::Debug for Access {
 
 /// Memory of `T`s that a node can use: a [`Buffer`](super::Buffer), a
 /// [`PinnedBuffer`](super::PinnedBuffer) or a [`Temporary`](super::Temporary).
-pub trait Operand<T>: Sealed {}
+pub trait Operand<T>: Sealed<T> {}
 
-pub trait Sealed {
+/// Generic, or another crate could make any buffer an `Operand` of a wider type of its own.
+pub trait Sealed<T> {
     fn access(&self, writes: bool) -> Access;
     fn elements(&self) -> usize;
 }

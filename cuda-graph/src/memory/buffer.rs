@@ -7,12 +7,12 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::guard::Opened;
-use super::span::{Span, bytes_of, span_methods};
+use super::span::{Span, bytes_of, check_length, span_methods};
 use super::{Allocation, Memory, ReadGuard, WriteGuard};
+use crate::Result;
 use crate::driver::StreamRef;
 use crate::order::Lane;
 use crate::own::{Activity, ReclaimOnDrop};
-use crate::{Error, Result};
 
 /// Device memory that lives as long as any handle, graph or launch can reach it.
 ///
@@ -125,7 +125,7 @@ impl<T: Pod> Buffer<T> {
     /// Up to 64 KiB, this does not wait for the device. That makes it the way to pass a time step
     /// or coefficients to a graph: write them into a small buffer before each launch.
     pub fn copy_from_slice(&self, data: &[T]) -> Result<()> {
-        self.check_length(data.len())?;
+        check_length(self.len(), data.len())?;
         Activity::allow_eager()?;
         self.open(self.home.stream(), true)?.call(|raw, address| {
             raw.require_eager()?;
@@ -145,14 +145,5 @@ impl<T: Pod> Buffer<T> {
         })?;
         crate::reclaim();
         Ok(data)
-    }
-
-    fn check_length(&self, found: usize) -> Result<()> {
-        let expected = self.len();
-        if found == expected {
-            Ok(())
-        } else {
-            Err(Error::Length { expected, found })
-        }
     }
 }

@@ -1,7 +1,8 @@
 //! Owned, page-locked host memory.
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, DerefMut};
+use std::cell::Cell;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -9,7 +10,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaStream, PinnedHostSlice, ValidAsZeroBits};
 
 use super::guard::Opened;
-use super::span::{Span, bytes_of, span_methods};
+use super::span::{Span, bytes_of, check_length, span_methods};
 use super::{Access, Allocation, Memory, ReadGuard, WriteGuard};
 use crate::driver::{ContextId, HostMemory};
 use crate::order::{Lane, Opener};
@@ -20,9 +21,6 @@ use crate::{Error, Result};
 ///
 /// The host reaches it through guards that wait for the device. While one is open, a launch that
 /// conflicts with it is refused. Sharing and ordering are as for a [`Buffer`](super::Buffer).
-///
-/// For eager transfers use [`read`](Self::read) and [`write`](Self::write). cudarc takes any plain
-/// slice for pageable memory, so given a host guard's it returns before the copy has ended.
 pub struct PinnedBuffer<T> {
     span: Span<T>,
     home: Arc<Lane>,
@@ -55,7 +53,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Allocates a copy of `data` in the stream's context.
     pub fn from_slice(stream: &Arc<CudaStream>, data: &[T]) -> Result<Self> {
         let buffer = Self::zeros(stream, data.len())?;
-        buffer.host_mut()?.copy_from_slice(data);
+        buffer.host_mut()?.copy_from_slice(data)?;
         Ok(buffer)
     }
 
@@ -117,6 +115,9 @@ impl<T: Pod> PinnedBuffer<T> {
 }
 
 /// A [`PinnedBuffer`] that is open for the host to read.
+///
+/// It lends no plain slice to safe code. cudarc takes any such slice for pageable memory, and would
+/// return from a copy of it that is still running.
 pub struct HostGuard<T> {
     access: Access,
     elements: *mut [T],
@@ -151,19 +152,34 @@ impl<T> Drop for HostGuard<T> {
     }
 }
 
-impl<T> Deref for HostGuard<T> {
-    type Target = [T];
+impl<T: Copy> HostGuard<T> {
+    /// The elements, by value.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = T> + ExactSizeIterator {
+        // SAFETY: only the host reads them.
+        unsafe { self.as_slice() }.iter().copied()
+    }
 
-    fn deref(&self) -> &[T] {
+    /// A copy of the elements.
+    pub fn to_vec(&self) -> Vec<T> {
+        // SAFETY: only the host reads them.
+        unsafe { self.as_slice() }.to_vec()
+    }
+
+    /// The elements, in place.
+    ///
+    /// # Safety
+    ///
+    /// Work on the device that is given the slice, as by `memcpy_htod`, must end within the borrow.
+    pub unsafe fn as_slice(&self) -> &[T] {
         // SAFETY: the memory is alive, aligned and `Pod`. Earlier writers have ended, and later
         // ones are refused while this guard is open.
         unsafe { &*self.elements }
     }
 }
 
-impl<T: fmt::Debug> fmt::Debug for HostGuard<T> {
+impl<T> fmt::Debug for HostGuard<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (**self).fmt(f)
+        f.debug_tuple("HostGuard").field(&self.access).finish()
     }
 }
 
@@ -172,15 +188,34 @@ impl<T: fmt::Debug> fmt::Debug for HostGuard<T> {
 pub struct HostGuardMut<T>(HostGuard<T>);
 
 impl<T> Deref for HostGuardMut<T> {
-    type Target = [T];
+    type Target = HostGuard<T>;
 
-    fn deref(&self) -> &[T] {
+    fn deref(&self) -> &HostGuard<T> {
         &self.0
     }
 }
 
-impl<T> DerefMut for HostGuardMut<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
+impl<T: Copy> HostGuardMut<T> {
+    /// The elements, to get and set in place.
+    pub fn cells(&mut self) -> &[Cell<T>] {
+        // SAFETY: cudarc copies no cells.
+        Cell::from_mut(unsafe { self.as_mut_slice() }).as_slice_of_cells()
+    }
+
+    /// Overwrites the elements with as many others.
+    pub fn copy_from_slice(&mut self, data: &[T]) -> Result<()> {
+        check_length(self.0.elements.len(), data.len())?;
+        // SAFETY: only the host writes them.
+        unsafe { self.as_mut_slice() }.copy_from_slice(data);
+        Ok(())
+    }
+
+    /// The elements, in place.
+    ///
+    /// # Safety
+    ///
+    /// Work on the device that is given the slice, as by `memcpy_dtoh`, must end within the borrow.
+    pub unsafe fn as_mut_slice(&mut self) -> &mut [T] {
         // SAFETY: as for reading, and a guard that writes excludes every other user.
         unsafe { &mut *self.0.elements }
     }

@@ -105,6 +105,13 @@ impl<T> Span<T> {
     }
 }
 
+pub(super) fn check_length(expected: usize, found: usize) -> Result<()> {
+    if found != expected {
+        return Err(Error::Length { expected, found });
+    }
+    Ok(())
+}
+
 /// Gives a type with a `span` field the methods that need nothing else.
 macro_rules! span_methods {
     ($name:ident { $($field:ident),* }) => {
@@ -158,7 +165,7 @@ macro_rules! span_methods {
 
         impl<T: bytemuck::Pod> crate::Operand<T> for $name<T> {}
 
-        impl<T> crate::memory::access::Sealed for $name<T> {
+        impl<T> crate::memory::access::Sealed<T> for $name<T> {
             fn access(&self, writes: bool) -> crate::Access {
                 self.span.access(writes)
             }

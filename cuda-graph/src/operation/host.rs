@@ -1,6 +1,7 @@
 //! Nodes that reach outside the device's work: callbacks and events.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
@@ -34,9 +35,11 @@ impl Callback {
     }
 
     /// A callback that reads or changes a pinned buffer, between the nodes around it.
+    ///
+    /// It gets cells, for the reason that a [`HostGuard`](crate::HostGuard) lends no plain slice.
     pub fn with_buffer<T: Pod + Send>(
         buffer: &PinnedBuffer<T>,
-        callback: impl Fn(&mut [T]) + Send + Sync + 'static,
+        callback: impl Fn(&[Cell<T>]) + Send + Sync + 'static,
     ) -> Self {
         let (access, len) = (buffer.writes(), buffer.len());
         let start = access
@@ -45,9 +48,7 @@ impl Callback {
         let lend = move || {
             // SAFETY: only this node's launches get here. The node keeps the buffer alive and is
             // declared to write it, so no other node, launch or guard can be using it.
-            callback(unsafe {
-                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(start), len)
-            });
+            callback(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) });
         };
         Self {
             access: Some(access),

@@ -227,11 +227,18 @@ impl Mark {
 
 impl Fence for Mark {
     fn has_passed(&self) -> bool {
+        let ask = || {
+            let (event, covered) = self.lane.event_after(self.tick)?;
+            let _aside = Aside::enter()?;
+            if event.has_fired()? {
+                self.lane.passed.fetch_max(covered, Ordering::Release);
+            }
+            Ok::<_, Error>(())
+        };
         if !self.is_known_passed()
-            && let Ok((event, covered)) = self.lane.event_after(self.tick)
-            && let Ok(true) = Aside::enter().and_then(|_aside| event.has_fired())
+            && let Err(error) = ask()
         {
-            self.lane.passed.fetch_max(covered, Ordering::Release);
+            tracing::debug!(%error, "work counts as still running");
         }
         self.is_known_passed()
     }

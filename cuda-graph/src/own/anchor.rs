@@ -17,6 +17,7 @@ use crate::sync::Mutex;
 /// behind the last launch, and only if that is still running.
 pub(crate) struct Anchored<T: Send + 'static> {
     value: Option<T>,
+    is_used: bool,
     until: Option<Mark>,
 }
 
@@ -24,13 +25,20 @@ impl<T: Send + 'static> Anchored<T> {
     pub(crate) fn new(value: T) -> Self {
         Self {
             value: Some(value),
+            is_used: false,
             until: None,
         }
     }
 
-    /// Names the last launch that uses the value, just before the drop.
+    /// Says that a launch uses the value. One that was swapped in and out between two needs no hold.
+    #[inline]
+    pub(crate) fn note_use(&mut self) {
+        self.is_used = true;
+    }
+
+    /// Names the executable's last launch, just before the drop.
     pub(crate) fn hold_until(&mut self, end: Option<Mark>) {
-        self.until = end;
+        self.until = end.filter(|_| self.is_used);
     }
 }
 
@@ -112,7 +120,11 @@ impl Drop for Parting {
         if self.end.has_passed() {
             return;
         }
-        match self.hand_to_driver().or_else(|_| self.end.wait()) {
+        let held = self.hand_to_driver().or_else(|error| {
+            tracing::debug!(%error, "a drop has to wait for its launch");
+            self.end.wait()
+        });
+        match held {
             // After a fault nothing is running any more.
             Err(error) if !error.is_device_fault() => {
                 tracing::warn!(%error, "a launch may still be running, so its owners are leaked");

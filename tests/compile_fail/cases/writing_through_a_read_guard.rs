@@ -1,7 +1,7 @@
 use cuda_graph::{HostGuard, ReadGuard};
 
 fn on_the_host(mut guard: HostGuard<f32>) {
-    guard[0] = 1.0;
+    guard.cells()[0].set(1.0);
 }
 
 fn on_the_device(mut guard: ReadGuard<f32>) {

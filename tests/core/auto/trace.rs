@@ -44,7 +44,7 @@ impl Subscriber for Log {
 #[ignore = "needs a GPU"]
 fn the_report_and_the_trace_tell_the_same_story() -> Result<()> {
     let gpu = Gpu::new()?;
-    let mut auto = AutoGraph::with_capacity(&gpu.stream, NonZeroUsize::MIN);
+    let mut auto = AutoGraph::new(&gpu.stream).capacity(NonZeroUsize::MIN);
     let (a, b, log) = (gpu.int(0)?, gpu.int(0)?, Arc::<Log>::default());
     tracing::subscriber::with_default(log.clone(), || {
         for (key, value) in [(1, &a), (1, &a), (1, &a), (1, &b), (2, &a), (2, &a)] {

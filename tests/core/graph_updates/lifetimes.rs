@@ -36,6 +36,25 @@ fn an_update_releases_the_old_callback_and_a_refused_one_the_new() -> Result<()>
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_graph_that_is_replaced_before_any_launch_does_not_wait_for_an_older_one() -> Result<()> {
+    let gpu = Gpu::new()?;
+    let (count, drops) = (gpu.int(0)?, Drops::default());
+    let counting = || build(&gpu, |g| g.keep(drops.token()).launch(gpu.inc(&count)));
+    let mut executable = counting()?.instantiate()?;
+    run(&mut executable)?;
+
+    let gate = gpu.close_gate(&gpu.stream)?;
+    executable.launch()?;
+    for _ in 0..20 {
+        executable.update(&counting()?)?;
+    }
+    assert_eq!(drops.count(), 19, "the launched and the current one stay");
+    gate.open()?;
+    drops.reaches(20)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn launches_in_flight_keep_the_graph_that_they_were_queued_with() -> Result<()> {
     let gpu = Gpu::new()?;
     let (probes, side) = (Probes::new(&gpu)?, gpu.context.new_stream()?);

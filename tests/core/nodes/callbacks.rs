@@ -69,10 +69,11 @@ fn a_callback_reads_and_changes_a_pinned_buffer_between_its_neighbours() -> Resu
         g.launch(gpu.inc(&x))?;
         g.copy(&x, &staged)?;
         g.add(Callback::with_buffer(&staged, move |all| {
-            sender.send(all.to_vec()).expect("the test is listening");
+            let all = Vec::from_iter(all.iter().map(std::cell::Cell::get));
+            sender.send(all).expect("the test is listening");
         }))?;
         g.add(Callback::with_buffer(&staged.slice(1..)?, |tail| {
-            tail.iter_mut().for_each(|value| *value *= 10);
+            tail.iter().for_each(|value| value.set(value.get() * 10));
         }))?;
         g.copy(&staged, &x)
     })?;

@@ -79,7 +79,7 @@ fn copies_in_one_two_and_three_dimensions_move_exactly_their_box() -> Result<()>
 
     let out = PinnedBuffer::zeros(&gpu.stream, LEN)?;
     let (to, read) = (|range| out.slice(range), || Ok(out.host()?.to_vec()));
-    let reset = |data: &[i32]| out.host_mut().map(|mut out| out.copy_from_slice(data));
+    let reset = |data: &[i32]| out.host_mut()?.copy_from_slice(data);
     check_copies(&gpu, "device to host", from_device, to, read, reset)?;
     check_copies(&gpu, "host to host", from_host, to, read, reset)
 }
@@ -180,7 +180,7 @@ fn pinned_memory_can_be_filled_and_given_to_kernels() -> Result<()> {
         g.launch(gpu.inc(&host.slice(1..)?))
     })?;
     graph.instantiate()?.launch()?;
-    assert_eq!(*host.host()?, [5, 6, 5, 0, 6, 7]);
+    assert_eq!(host.host()?.to_vec(), [5, 6, 5, 0, 6, 7]);
     Ok(())
 }
 
@@ -208,6 +208,9 @@ fn work_of_length_zero_does_nothing_and_still_orders_its_neighbours() -> Result<
     })?;
     run(&graph, 2)?;
     assert_eq!(values([&a, &b])?, [2, 2]);
-    assert_eq!((none.to_vec()?.len(), none_on_host.host()?.len()), (0, 0));
+    assert_eq!(
+        (none.to_vec()?.len(), none_on_host.host()?.iter().len()),
+        (0, 0)
+    );
     Ok(())
 }

@@ -37,7 +37,9 @@ fn plain_nodes(rig: &Rig) -> Result<()> {
     })?;
     g.add(child.finish()?)?;
     g.copy(&x, &pinned)?;
-    g.add(Callback::with_buffer(&pinned, |calls| calls[0] += 1))?;
+    g.add(Callback::with_buffer(&pinned, |calls| {
+        calls[0].update(|calls| calls + 1)
+    }))?;
     g.add(RecordEvent::new(&event))?;
     let options = InstantiateOptions::default().upload(true);
     let mut executable = g.finish()?.instantiate_with(options)?;
@@ -45,7 +47,7 @@ fn plain_nodes(rig: &Rig) -> Result<()> {
     executable.upload()?;
     executable.launch()?;
     assert_eq!(
-        *pinned.host()?,
+        pinned.host()?.to_vec(),
         [2],
         "the host did not wait for both launches"
     );
@@ -158,7 +160,10 @@ fn per_thread_stream(rig: &Rig) -> Result<()> {
     executable.launch()?;
 
     // The source goes while the stream is busy, so the upload must not be left to read it.
-    x.copy_from_slice(&pinned.host()?)?;
+    let guard = pinned.host()?;
+    // SAFETY: `copy_from_slice` has done with the slice when it returns.
+    x.copy_from_slice(unsafe { guard.as_slice() })?;
+    drop(guard);
     drop(pinned);
     executable.launch()
 }

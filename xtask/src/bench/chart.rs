@@ -3,7 +3,11 @@
 use super::results::{Case, Results};
 
 /// Each case's title, and the variants to show with their labels.
-type Panel = (&'static str, &'static str, &'static [(&'static str, &'static str)]);
+type Panel = (
+    &'static str,
+    &'static str,
+    &'static [(&'static str, &'static str)],
+);
 
 const OURS: (&str, &str) = ("replay", "cuda-graph");
 const TORCH: (&str, &str) = ("torch-compile-graph", "torch.compile + graph");
@@ -67,7 +71,11 @@ fn bars(case: &Case, variants: &[(&str, &str)]) -> Vec<String> {
     let slowest = measured.clone().map(|(_, us)| us).fold(0.0, f64::max);
     let bar = |(label, us): (&str, f64)| {
         let length = LONGEST_BAR * us / slowest;
-        let colour = if label == OURS.1 { "#2b6cb0" } else { "#b0b7c0" };
+        let colour = if label == OURS.1 {
+            "#2b6cb0"
+        } else {
+            "#b0b7c0"
+        };
         let decimals = usize::from(us < 100.0);
         format!(
             "<text x='24'>{label}</text>\
