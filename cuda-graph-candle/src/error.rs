@@ -79,6 +79,22 @@ pub enum Error {
     #[error("a condition is a tensor of one element, not {elements}")]
     #[non_exhaustive]
     Condition { elements: usize },
+    /// A tensor or a parameter does not suit a block of [`decode`](crate::decode).
+    #[error("{what} must be {expected}, not {found}")]
+    #[non_exhaustive]
+    Invalid {
+        what: &'static str,
+        expected: String,
+        found: String,
+    },
+    /// There are more tokens than a cache can hold.
+    #[error("the prompt has {tokens} tokens, but the cache holds {capacity}: make a larger one")]
+    #[non_exhaustive]
+    PromptTooLong { tokens: usize, capacity: usize },
+    /// The attention kernel does not take heads of this size.
+    #[error("a head of {size} elements is not supported: it must be a multiple of 16, up to 256")]
+    #[non_exhaustive]
+    HeadSize { size: usize },
 }
 
 /// Lets `?` work on a runner inside another's step.

@@ -30,6 +30,8 @@
 //! Graphs need Linux, this crate's `cuda` feature and [`install_hooks!`]. On a CPU or Metal device
 //! the runners call the step eagerly, and their reports say so.
 
+pub mod decode;
+
 mod buckets;
 mod error;
 mod graphed;

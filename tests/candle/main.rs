@@ -3,6 +3,7 @@
 cuda_graph_candle::install_hooks!();
 
 mod cpu;
+mod decode;
 #[cfg(feature = "cuda")]
 mod failures;
 #[cfg(feature = "cuda")]

@@ -1,4 +1,4 @@
-//! Builds the `embed` example for the best device that this machine can use, and runs it.
+//! Builds a demo for the best device that this machine can use, and runs it.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,12 +7,16 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use xshell::cmd;
 
-use crate::programs::DEMO_EXAMPLE;
+use crate::programs::{DEMO_EXAMPLE, GENERATE_EXAMPLE};
 use crate::toolkit::{self, Toolkit};
 use crate::workspace::{self, CANDLE, Workspace};
 
 /// Returns whether the demo succeeded.
 pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<bool> {
+    let (example, args) = match args {
+        [first, rest @ ..] if first == GENERATE_EXAMPLE => (GENERATE_EXAMPLE, rest),
+        _ => (DEMO_EXAMPLE, args),
+    };
     let toolkit = usable_toolkit();
     // Not `cargo run`, which cannot select the packages that every `cuda` build shares.
     let build = match &toolkit {
@@ -21,7 +25,7 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<bool> {
             .cargo("build")
             .args(["--release", "--package", CANDLE]),
     };
-    let executable = workspace::artifacts(build, ["--example", DEMO_EXAMPLE])?
+    let executable = workspace::artifacts(build, ["--example", example])?
         .into_iter()
         .find_map(|artifact| artifact.executable)
         .context("cargo built no executable for the demo")?;

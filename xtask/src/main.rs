@@ -29,10 +29,10 @@ use crate::workspace::Workspace;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Embed sentences with MiniLM, by graph replay if there is a GPU
+    /// Embed sentences with MiniLM, or with `demo generate` stream text from SmolLM2
     #[command(disable_help_flag = true)]
     Demo {
-        /// Passed to the `embed` example: see `cargo xtask demo --help`
+        /// Passed to the example: see `cargo xtask demo [generate] --help`
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<OsString>,
     },

@@ -9,8 +9,10 @@ use xshell::Cmd;
 use crate::toolkit::Toolkit;
 use crate::workspace::{self, CANDLE, TESTS, Workspace};
 
-/// The one example that needs a download, and so is not part of the test suite.
+/// The example that `demo` runs by default. It needs a download, so is not part of the test suite.
 pub const DEMO_EXAMPLE: &str = "embed";
+/// The other demo, whose weights are too large for a bundle.
+pub const GENERATE_EXAMPLE: &str = "generate";
 
 /// What to leave out, for a quicker build.
 #[derive(Debug, Default, clap::Args)]
@@ -46,6 +48,7 @@ impl<'a> Program<'a> {
         let name = target.name.as_str();
         let kind = match package {
             CANDLE if target.is_example() && name == DEMO_EXAMPLE => Kind::Demo,
+            CANDLE if target.is_example() && name == GENERATE_EXAMPLE => return None,
             _ if target.is_example() => Kind::Example,
             // trybuild's tests call cargo, and none of them is a GPU test.
             TESTS if target.is_test() && name != "compile_fail" => Kind::Test,

@@ -5,6 +5,7 @@ use candle_transformers::models::stable_diffusion::unet_2d::{
     BlockConfig, UNet2DConditionModelConfig,
 };
 use candle_transformers::models::{bert, llama, mixtral, modernbert, qwen3, t5, vit, whisper};
+use cuda_graph_candle::decode::LlamaConfig;
 
 /// The vocabulary of every small model.
 pub const VOCABULARY: usize = 320;
@@ -112,6 +113,27 @@ pub fn small_llama() -> llama::Config {
         max_position_embeddings: POSITIONS,
         ..llama::Config::config_7b_v2(false)
     }
+}
+
+/// The same model for the `decode` module, without rotary scaling.
+pub fn fixed_shape(stock: &llama::Config) -> serde_json::Result<LlamaConfig> {
+    serde_json::from_value(llama_json(stock))
+}
+
+/// A `config.json` for `stock`, without rotary scaling.
+pub fn llama_json(stock: &llama::Config) -> serde_json::Value {
+    serde_json::json!({
+        "hidden_size": stock.hidden_size,
+        "intermediate_size": stock.intermediate_size,
+        "num_hidden_layers": stock.num_hidden_layers,
+        "num_attention_heads": stock.num_attention_heads,
+        "num_key_value_heads": stock.num_key_value_heads,
+        "vocab_size": stock.vocab_size,
+        "max_position_embeddings": stock.max_position_embeddings,
+        "rms_norm_eps": stock.rms_norm_eps,
+        "rope_theta": stock.rope_theta,
+        "tie_word_embeddings": stock.tie_word_embeddings,
+    })
 }
 
 /// A small Qwen3.
