@@ -1,22 +1,26 @@
 //! Hands out parts of some chunks of address space: best fit, with neighbours joined on release.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+/// A step has few gaps and thousands of allocations, where sorted vectors beat trees.
 #[derive(Debug, Default)]
 pub(crate) struct Ranges {
-    /// Each free range's end, by its start.
-    free: BTreeMap<u64, u64>,
-    /// The same ranges, as size and start.
-    by_size: BTreeSet<(u64, u64)>,
+    /// The free ranges, in order of address.
+    free: Vec<Range<u64>>,
+    /// The same ranges as size and start, largest first, since the small ones come and go most.
+    by_size: Vec<(u64, u64)>,
 }
 
 impl Ranges {
     pub(crate) fn take(&mut self, size: u64) -> Option<Range<u64>> {
-        let &(found, start) = self.by_size.range((size, 0)..).next()?;
-        self.remove(start..start + found);
+        let fitting = self.by_size.partition_point(|&(found, _)| found >= size);
+        let (found, start) = self.by_size.remove(fitting.checked_sub(1)?);
+        let index = self.position(start);
         if found > size {
-            self.insert(start + size..start + found);
+            self.free[index].start += size;
+            self.list(start + size..start + found);
+        } else {
+            self.free.remove(index);
         }
         Some(start..start + size)
     }
@@ -24,35 +28,54 @@ impl Ranges {
     /// Frees a part of `chunk`, or adds the whole of a new one. Chunks are never joined, even if
     /// they touch, since each is an allocation of its own.
     pub(crate) fn give(&mut self, mut range: Range<u64>, chunk: &Range<u64>) {
-        let before = self.free.range(chunk.start..range.start).next_back();
-        if let Some((&start, &end)) = before.filter(|&(_, &end)| end == range.start) {
-            self.remove(start..end);
-            range.start = start;
+        let index = self.position(range.start);
+        let mut joined = index..index;
+        if range.start > chunk.start && index > 0 && self.free[index - 1].end == range.start {
+            (range.start, joined.start) = (self.free[index - 1].start, index - 1);
         }
-        if let Some(&end) = self.free.get(&range.end).filter(|_| range.end < chunk.end) {
-            self.remove(range.end..end);
-            range.end = end;
+        if let Some(next) = self.free.get(index).filter(|next| next.start == range.end)
+            && range.end < chunk.end
+        {
+            (range.end, joined.end) = (next.end, index + 1);
         }
-        self.insert(range);
+        joined.clone().for_each(|index| self.unlist(index));
+        self.list(range.clone());
+        if joined.is_empty() {
+            self.free.insert(index, range);
+        } else {
+            self.free[joined.start] = range;
+            self.free.drain(joined.start + 1..joined.end);
+        }
     }
 
     /// Withdraws `chunk` if all of it is free.
     pub(crate) fn withdraw(&mut self, chunk: &Range<u64>) -> bool {
-        let is_free = self.free.get(&chunk.start) == Some(&chunk.end);
+        let index = self.position(chunk.start);
+        let is_free = self.free.get(index) == Some(chunk);
         if is_free {
-            self.remove(chunk.clone());
+            self.unlist(index);
+            self.free.remove(index);
         }
         is_free
     }
 
-    fn insert(&mut self, range: Range<u64>) {
-        self.free.insert(range.start, range.end);
-        self.by_size.insert((range.end - range.start, range.start));
+    fn position(&self, start: u64) -> usize {
+        self.free.partition_point(|range| range.start < start)
     }
 
-    fn remove(&mut self, range: Range<u64>) {
-        self.free.remove(&range.start);
-        self.by_size.remove(&(range.end - range.start, range.start));
+    fn position_by_size(&self, range: &Range<u64>) -> usize {
+        let key = (range.end - range.start, range.start);
+        self.by_size.partition_point(|&other| other > key)
+    }
+
+    fn list(&mut self, range: Range<u64>) {
+        let entry = (range.end - range.start, range.start);
+        self.by_size.insert(self.position_by_size(&range), entry);
+    }
+
+    fn unlist(&mut self, index: usize) {
+        self.by_size
+            .remove(self.position_by_size(&self.free[index]));
     }
 }
 

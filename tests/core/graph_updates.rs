@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use cuda_graph::cudarc::driver::{CudaFunction, CudaStream};
 use cuda_graph::sys::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig};
-use cuda_graph::{Buffer, Error, Graph, Kernel, Refusal, Updated};
+use cuda_graph::{Buffer, Capture, Error, Graph, Kernel, Refusal, Updated};
 use cuda_graph_tests::driver_call;
 use cuda_graph_tests::gpu::{Gpu, values};
 
@@ -166,13 +166,17 @@ fn a_new_cluster_size_is_never_lost() -> Result<()> {
     let gpu = Gpu::new()?;
     let probes = Probes::new(&gpu)?;
     let function = probes.function("cluster_size")?;
-    for (is_captured, culprit) in [(false, r#"kernel "k""#), (true, r#"node 0 of segment "k""#)] {
+    for (is_captured, is_locked) in [(false, false), (true, false), (true, true)] {
+        let culprit = [r#"kernel "k""#, r#"node 0 of segment "k""#][usize::from(is_captured)];
         let graph = |cluster: Option<u32>, size: &Buffer<i32>| {
             let mut g = Graph::builder(&gpu.stream);
             if is_captured {
-                let record = |s: &_| Ok(launch_in_clusters(s, &function, cluster, size)?);
-                // SAFETY: the closure opens its buffer, and `probes` keeps the module.
-                unsafe { g.label("k").capture(record) }?;
+                // SAFETY: the launch opens its buffer, and `probes` keeps the module.
+                let capture = unsafe { Capture::begin(&gpu.stream) }?;
+                launch_in_clusters(&gpu.stream, &function, cluster, size)?;
+                let segment = capture.end()?;
+                g.label("k")
+                    .add(if is_locked { segment.locked() } else { segment })?;
             } else {
                 let call = probes.report("cluster_size", shape(8, 1, 0), size)?;
                 g.label("k").launch(match cluster {
@@ -183,7 +187,7 @@ fn a_new_cluster_size_is_never_lost() -> Result<()> {
             anyhow::Ok(g.finish()?)
         };
         for (from, to) in [(Some(2), Some(4)), (None, Some(2)), (Some(2), None)] {
-            let case = format!("{culprit}, from {from:?} to {to:?}");
+            let case = format!("{culprit}, locked: {is_locked}, from {from:?} to {to:?}");
             let (a, b, c) = (gpu.int(0)?, gpu.int(0)?, gpu.int(0)?);
             let (mut executable, new) = (graph(from, &a)?.instantiate()?, graph(to, &b)?);
             let expected = (culprit.to_owned(), Refusal::ClusterSize);

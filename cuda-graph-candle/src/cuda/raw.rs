@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cuda_graph::cudarc::driver::{CudaContext, CudaStream};
 use cuda_graph::sys::{
-    CUcontext, CUevent_flags, CUgraphNode, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
+    CUcontext, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
     CUstreamCaptureStatus, Driver,
 };
 use cuda_graph::{DriverError, Result};
@@ -69,9 +69,9 @@ pub(super) fn warn(result: Result<()>) {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stream(usize);
 
-/// Where a capture stands: its id, and the nodes that the next one would follow.
+/// Where a capture stands: its id, and how many nodes the next one would follow, and the first.
 #[derive(PartialEq, Eq)]
-pub(super) struct Progress(u64, Vec<usize>);
+pub(super) struct Progress(u64, usize, Option<usize>);
 
 impl Stream {
     pub(super) const PER_THREAD: Self = Self(2);
@@ -97,37 +97,33 @@ impl Stream {
     }
 
     pub(super) fn capture_id(self) -> Option<u64> {
-        let (id, _) = self.capture()?;
-        Some(id)
+        Some(self.progress()?.0)
     }
 
     /// `None` unless a capture is open and valid.
     pub(super) fn progress(self) -> Option<Progress> {
-        let (id, nodes) = self.capture()?;
-        // SAFETY: the stream lends the nodes until the next call on it.
-        let nodes =
-            (0..nodes.len()).map(|index| unsafe { nodes.cast::<usize>().add(index).read() });
-        Some(Progress(id, nodes.collect()))
-    }
-
-    /// The id of a valid capture, and the nodes that its next one would follow.
-    fn capture(self) -> Option<(u64, *const [CUgraphNode])> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut nodes, mut edges, mut count) = (0, ptr::null(), ptr::null(), 0);
-        // SAFETY: the stream is alive, and the pointers are valid for writes.
-        let asked = unsafe {
+        // SAFETY: the stream is alive, and lends `count` nodes until the next call on it.
+        unsafe {
+            let no_graph = ptr::null_mut();
             call!(cuStreamGetCaptureInfo_v3(
                 self.raw(),
                 &mut status,
                 &mut id,
-                ptr::null_mut(),
+                no_graph,
                 &mut nodes,
                 &mut edges,
                 &mut count
             ))
-        };
-        (asked.is_ok() && status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)
-            .then_some((id, ptr::slice_from_raw_parts(nodes, count)))
+            .ok()
+            .filter(|()| status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE)?;
+            Some(Progress(
+                id,
+                count,
+                (count > 0).then(|| nodes.read().addr()),
+            ))
+        }
     }
 
     pub(super) fn synchronize(self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::context::Context;
 use crate::describe::{Op, Work};
-use crate::driver::{self, Audit, GraphRef, Outline, RawGraph};
+use crate::driver::{self, Audit, Clusters, GraphRef, Outline, RawGraph};
 use crate::error::unnamed;
 use crate::own::{Activity, Deferred, Owner};
 use crate::sync::{Mutex, MutexGuard, get_or_try_init};
@@ -43,6 +43,7 @@ impl Segment {
             audit,
             spent: AtomicBool::new(false),
             is_locked: AtomicBool::new(false),
+            clusters: OnceLock::new(),
             outline: OnceLock::new(),
             parameters: OnceLock::new(),
         };
@@ -62,7 +63,9 @@ impl Segment {
 
     /// Refuses to let its nodes be replaced or disabled one by one.
     ///
-    /// A library that hands its segments to safe code needs this if they rely on each other.
+    /// A library that hands its segments to safe code needs this if they rely on each other. Updates
+    /// between two locked segments are quicker too: only their cluster sizes are compared before
+    /// the driver is asked, so a changed hint, such as a cache policy, may keep its old value.
     #[must_use]
     pub fn locked(self) -> Self {
         self.recording.is_locked.store(true, Ordering::Relaxed);
@@ -124,6 +127,7 @@ pub(crate) struct Recording {
     pub(crate) audit: Audit,
     spent: AtomicBool,
     is_locked: AtomicBool,
+    clusters: OnceLock<Option<Clusters>>,
     outline: OnceLock<Outline>,
     parameters: OnceLock<Vec<Parameters>>,
 }
@@ -133,6 +137,10 @@ impl Recording {
         Activity::allow_driver()?;
         self.context.bind()?;
         self.graph.with(read)
+    }
+
+    pub(crate) fn clusters(&self) -> Result<Option<&Clusters>> {
+        get_or_try_init(&self.clusters, || self.read(driver::clusters)).map(Option::as_ref)
     }
 
     pub(crate) fn outline(&self) -> Result<&Outline> {

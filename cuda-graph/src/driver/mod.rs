@@ -39,7 +39,7 @@ pub(crate) use self::memory::{
     HostMemory, device_address_of, free_on, graph_memory, is_known_to_driver, trim_graph_memory,
 };
 pub(crate) use self::node::{NodeHandle, NodeParams, copy_params};
-pub(crate) use self::read::{Audit, Outline, audit, outline, parameters};
+pub(crate) use self::read::{Audit, Clusters, Outline, audit, clusters, outline, parameters};
 pub(crate) use self::stream::{Event, PrivateStream, StreamRef};
 pub(crate) use self::user_object::UserObject;
 

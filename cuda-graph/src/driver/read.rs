@@ -26,6 +26,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 struct NodeRef<'a>(CUgraphNode, GraphRef<'a>);
 
+type RequiredClusters = FxHashMap<CUfunction, Option<[u32; 3]>>;
+
 /// Makes a getter that fills a zeroed struct from a node.
 macro_rules! getter {
     ($name:ident, $call:ident, $type:ty) => {
@@ -95,10 +97,23 @@ impl<'a> NodeRef<'a> {
         }
     }
 
-    fn attributes(self, required_cluster: Option<[u32; 3]>) -> Result<Attributes> {
+    /// The size that the launch gives, or else the one that the function was compiled for.
+    fn cluster(self, required: &mut RequiredClusters) -> Result<Option<[u32; 3]>> {
         let [x, y, z, ..] = self.attribute(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)?;
+        if x != 0 {
+            return Ok(Some([x, y, z]));
+        }
+        let function = function_of(&self.launch()?)?;
+        Ok(match required.entry(function) {
+            Entry::Occupied(known) => *known.get(),
+            // SAFETY: the module is loaded.
+            Entry::Vacant(new) => *new.insert(unsafe { required_cluster(function) }?),
+        })
+    }
+
+    fn attributes(self, required: &mut RequiredClusters) -> Result<Attributes> {
         Ok(Attributes {
-            cluster: (x != 0).then_some([x, y, z]).or(required_cluster),
+            cluster: self.cluster(required)?,
             cooperative: self.attribute(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?[0] != 0,
             priority: self.attribute(Id::CU_LAUNCH_ATTRIBUTE_PRIORITY)?[0].cast_signed(),
             ..Attributes::default()
@@ -108,21 +123,26 @@ impl<'a> NodeRef<'a> {
     /// Hashes the attributes that only foreign code sets, each up to its last byte of content.
     ///
     /// The shared-memory carveout is left out, since updates are known to apply it.
-    fn hash_other_attributes(self, hasher: &mut FxHasher) -> Result<()> {
+    fn hash_other_attributes(self, has_cluster: bool, hasher: &mut FxHasher) -> Result<()> {
         const UNKNOWN: [CUresult; 2] = [
             CUresult::CUDA_ERROR_INVALID_VALUE,
             CUresult::CUDA_ERROR_NOT_SUPPORTED,
         ];
-        for (id, bytes) in [
+        let of_any = [
             (Id::CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW, 28),
+            (Id::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP, 2),
+            (Id::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, 4),
+        ];
+        // Asking for one that the driver does not know is slow, since it formats a message.
+        let of_clusters = [
             (
                 Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
                 4,
             ),
-            (Id::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP, 2),
-            (Id::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, 4),
             (Id::CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION, 12),
-        ] {
+        ];
+        let of_clusters = of_clusters.into_iter().filter(|_| has_cluster);
+        for (id, bytes) in of_any.into_iter().chain(of_clusters) {
             match self.attribute(id) {
                 // A driver that does not know an attribute cannot have it set either.
                 Err(Error::Driver(error)) if UNKNOWN.contains(&CUresult(error.code)) => {}
@@ -227,14 +247,8 @@ pub(crate) fn outline(graph: GraphRef<'_>) -> Result<Outline> {
     for node in &nodes {
         let (mut form, mut details) = (Form::of(node.kind()?), FxHasher::default());
         if form.kind == Kind::Kernel {
-            let function = function_of(&node.launch()?)?;
-            let required = match clusters.entry(function) {
-                Entry::Occupied(known) => *known.get(),
-                // SAFETY: the module is loaded.
-                Entry::Vacant(new) => *new.insert(unsafe { required_cluster(function) }?),
-            };
-            form.attributes = node.attributes(required)?;
-            node.hash_other_attributes(&mut details)?;
+            form.attributes = node.attributes(&mut clusters)?;
+            node.hash_other_attributes(form.attributes.cluster.is_some(), &mut details)?;
         } else if form.kind == Kind::CapturedChild {
             details.write(format!("{:?}", self::outline(node.child()?)?).as_bytes());
         }
@@ -274,6 +288,23 @@ pub(crate) fn outline(graph: GraphRef<'_>) -> Result<Outline> {
     outline.edges.sort_unstable();
     Ok(outline)
 }
+
+/// The position and the size of each cluster launch. `None` if a nested graph could hide one.
+///
+/// This takes a fraction of the driver calls of an [`outline`].
+pub(crate) fn clusters(graph: GraphRef<'_>) -> Result<Option<Clusters>> {
+    let (mut clusters, mut required) = (Vec::new(), RequiredClusters::default());
+    for (index, node) in NodeRef::all(graph)?.into_iter().enumerate() {
+        match node.kind()? {
+            Kind::Kernel => clusters.extend(node.cluster(&mut required)?.map(|size| (index, size))),
+            Kind::CapturedChild | Kind::Conditional => return Ok(None),
+            _ => {}
+        }
+    }
+    Ok(Some(clusters))
+}
+
+pub(crate) type Clusters = Vec<(usize, [u32; 3])>;
 
 /// An owned copy of every node's parameters.
 pub(crate) fn parameters(graph: GraphRef<'_>) -> Result<Vec<Parameters>> {
@@ -380,7 +411,7 @@ fn kernel(
         block_dim: (launch.blockDimX, launch.blockDimY, launch.blockDimZ),
         shared_mem_bytes: launch.sharedMemBytes,
     };
-    let attributes = node.attributes(facts.cluster)?;
+    let attributes = node.attributes(&mut [(function, facts.cluster)].into_iter().collect())?;
     Ok(KernelParameters::new(
         &facts.mangled_name,
         &config,

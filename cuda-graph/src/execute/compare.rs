@@ -4,6 +4,7 @@
 //! so that the original driver handles stay right. And it refuses every change of a launch
 //! attribute, some of which the driver accepts and then ignores.
 
+use crate::capture::Recording;
 use crate::describe::{Description, Site};
 use crate::driver::Outline;
 use crate::{Refusal, Result};
@@ -34,11 +35,23 @@ pub(super) fn compare(old: &Description, new: &Description) -> Result<()> {
             if (was.op.is_single_use() || is.op.is_single_use()) && new.sole_segment().is_none() {
                 return Err(refuse(None, Refusal::Allocations));
             }
-            compare_captured(before.outline()?, after.outline()?)
-                .map_err(|(part, reason)| refuse(part, reason))?;
+            if !can_leave_to_driver(before, after)? {
+                compare_captured(before.outline()?, after.outline()?)
+                    .map_err(|(part, reason)| refuse(part, reason))?;
+            }
         }
     }
     Ok(())
+}
+
+/// Locked segments need no handles, and the driver refuses all else that could change a result.
+///
+/// A step that is captured at every call would otherwise spend a fifth of its time on the outline.
+fn can_leave_to_driver(old: &Recording, new: &Recording) -> Result<bool> {
+    Ok(old.is_locked()
+        && new.is_locked()
+        && old.audit.nodes == new.audit.nodes
+        && matches!((old.clusters()?, new.clusters()?), (Some(was), Some(is)) if was == is))
 }
 
 fn compare_captured(old: &Outline, new: &Outline) -> Result<(), (Option<usize>, Refusal)> {

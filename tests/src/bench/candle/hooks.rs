@@ -19,9 +19,9 @@ use cuda_graph_candle::{Error, Stepper};
 use crate::bench::{Measurement, Plan, Variant};
 use crate::models::{configs, tokens, weights};
 
-const WORKERS: usize = 4;
+const WORKERS: usize = 8;
 /// In a sample. Enough to make the trip through the pipes negligible.
-const PASSES: u32 = 10;
+const PASSES: u32 = 5;
 
 pub(super) fn overhead() -> Result<Vec<Measurement>> {
     let hooked = std::env::current_exe()?;
