@@ -6,6 +6,7 @@
 //! happens when the pin's last owner lets go. One lock covers the table and the watches, so a free
 //! comes either before a watch's end, and is held, or after it, and finds the pin.
 
+use std::collections::hash_map::Entry::Occupied;
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, Weak};
 
@@ -110,6 +111,10 @@ impl<B, C: Clone, R> Entry<B, C, R> {
         })
     }
 
+    fn is_plain(&self) -> bool {
+        self.block.is_none() && self.pin.strong_count() == 0
+    }
+
     fn is_block_of(&self, watch: Option<WatchId>) -> bool {
         self.block
             .as_ref()
@@ -126,6 +131,7 @@ impl<B, C: Clone, R> Table<B, C, R> {
         }))
     }
 
+    #[inline]
     pub(crate) fn insert(
         &self,
         thing: Thing,
@@ -148,6 +154,20 @@ impl<B, C: Clone, R> Table<B, C, R> {
 
     pub(crate) fn contains(&self, thing: Thing) -> bool {
         lock(&self.0).live.contains_key(&thing)
+    }
+
+    /// Takes `thing` out if nothing can need it, and says so. This is all that eager code pays for.
+    #[inline]
+    pub(crate) fn forget(&self, thing: Thing) -> bool {
+        let mut state = lock(&self.0);
+        state.watches.is_empty()
+            && match state.live.entry(thing) {
+                Occupied(known) if known.get().is_plain() => {
+                    known.remove();
+                    true
+                }
+                _ => false,
+            }
     }
 
     /// Takes `thing` out. `by` is the calling thread's watch, whose own blocks nobody else can use.
@@ -262,7 +282,8 @@ mod tests {
     /// Does what the free hook does.
     fn free(table: &Table<(), (), Release>, thing: Thing, released: &Arc<AtomicUsize>) {
         let release = Release(released.clone());
-        if let Some(pin) = table.free(thing, None).pin {
+        let freed = (!table.forget(thing)).then(|| table.free(thing, None));
+        if let Some(pin) = freed.and_then(|freed| freed.pin) {
             pin.release_with(release);
         }
     }

@@ -66,6 +66,7 @@ pub struct Driver {
 
 impl Driver {
     /// The system's driver, loaded on first use and never unloaded. This does not call `cuInit`.
+    #[inline]
     pub fn get() -> Result<&'static Self, LoadError> {
         static DRIVER: OnceLock<Result<Driver, LoadError>> = OnceLock::new();
         let loaded = DRIVER.get_or_init(|| {

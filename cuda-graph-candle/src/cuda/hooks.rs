@@ -136,6 +136,7 @@ mod real {
 }
 
 /// Forwards the call unless the recorder has dealt with it.
+#[inline]
 fn unless(handled: Handled, forward: impl FnOnce() -> u32) -> u32 {
     match handled {
         Handled::No => forward(),
@@ -144,6 +145,10 @@ fn unless(handled: Handled, forward: impl FnOnce() -> u32) -> u32 {
     }
 }
 
+// Eager candle calls these for every operation, between driver calls that flush the instruction
+// cache. So each keeps its eager path in one piece, and the rest out of line.
+
+#[inline]
 pub unsafe fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Raw) -> u32 {
     // SAFETY: the caller passes a valid place for the address.
     let handled = recorder::allocate(bytes, Stream::from_raw(stream), |block| unsafe {
@@ -158,18 +163,27 @@ pub unsafe fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Raw) -> u
             status = real::cuMemAllocAsync(address, bytes, stream);
         }
         if status == SUCCESS && bytes > 0 {
-            TABLE.insert(
-                Thing::Memory(*address),
-                bytes as u64,
-                raw::current_context(),
-                None,
-            );
+            let context = raw::current_context();
+            TABLE.insert(Thing::Memory(*address), bytes as u64, context, None);
         }
         status
     })
 }
 
+#[inline]
 pub unsafe fn cuMemFreeAsync(address: u64, stream: Raw) -> u32 {
+    // SAFETY: the caller's own call.
+    unsafe {
+        if !recorder::is_active() && TABLE.forget(Thing::Memory(address)) {
+            real::cuMemFreeAsync(address, stream)
+        } else {
+            free_with_care(address, stream)
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn free_with_care(address: u64, stream: Raw) -> u32 {
     // SAFETY: the caller gives the memory up, after its work on `stream`.
     if unsafe { registry::free_memory(address, Stream::from_raw(stream)) } {
         return SUCCESS;
@@ -184,6 +198,7 @@ pub unsafe fn cuMemFreeAsync(address: u64, stream: Raw) -> u32 {
     unsafe { real::cuMemFreeAsync(address, stream) }
 }
 
+#[inline]
 pub unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: Raw, bytes: usize, stream: Raw) -> u32 {
     // SAFETY: the caller passes that many readable bytes, which is not asked for if there are none.
     let read = || unsafe { slice::from_raw_parts(from.cast::<u8>(), bytes) }.to_vec();
@@ -205,6 +220,7 @@ pub unsafe fn cuMemcpyDtoHAsync_v2(to: Raw, from: u64, bytes: usize, stream: Raw
 
 macro_rules! submissions {
     ($($name:ident($($argument:ident: $type:ty),*) on $stream:ident;)*) => {$(
+        #[inline]
         pub unsafe fn $name($($argument: $type),*) -> u32 {
             // SAFETY: the caller's own call.
             let forward = || unsafe { real::$name($($argument),*) };
@@ -293,6 +309,7 @@ pub unsafe fn cublasDestroy_v2(handle: Raw) -> u32 {
 
 macro_rules! products {
     ($($name:ident($handle:ident: Raw, $($argument:ident: $type:ty),*);)*) => {$(
+        #[inline]
         pub unsafe fn $name(mut $handle: Raw, $($argument: $type),*) -> u32 {
             if recorder::is_active() {
                 // SAFETY: the caller's handle.

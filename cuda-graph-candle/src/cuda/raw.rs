@@ -31,8 +31,11 @@ fn check(call: &'static str, status: CUresult) -> Result<()> {
 #[inline]
 pub(super) fn current_context() -> usize {
     let mut context = ptr::null_mut();
-    // SAFETY: the pointer is valid for a write.
-    unsafe { call!(cuCtxGetCurrent(&mut context)) }.map_or(0, |()| context.expose_provenance())
+    if let Ok(driver) = Driver::get() {
+        // SAFETY: the pointer is valid for a write. A failure leaves it null.
+        _ = unsafe { driver.cuCtxGetCurrent(&mut context) };
+    }
+    context.expose_provenance()
 }
 
 pub(super) fn id_of(context: &CudaContext) -> usize {

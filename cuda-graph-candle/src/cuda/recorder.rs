@@ -125,7 +125,12 @@ pub(super) fn is_active() -> bool {
 
 #[inline]
 fn with<R>(work: impl FnOnce(&mut State) -> R) -> Option<R> {
-    let mut state = is_active().then(|| STATE.take())??;
+    is_active().then(|| with_state(work))?
+}
+
+#[inline(never)]
+fn with_state<R>(work: impl FnOnce(&mut State) -> R) -> Option<R> {
+    let mut state = STATE.take()?;
     let result = work(&mut state);
     STATE.set(Some(state));
     Some(result)
@@ -216,6 +221,7 @@ impl State {
     }
 }
 
+#[inline]
 pub(super) fn allocate(bytes: usize, stream: Stream, give: impl FnOnce(u64)) -> Handled {
     let allocate = |state: &mut State| {
         let wants_slot = bytes <= SLOT_BYTES && matches!(state.phase, Phase::Capturing(..));
@@ -248,6 +254,7 @@ pub(super) fn allocate(bytes: usize, stream: Stream, give: impl FnOnce(u64)) -> 
     with(allocate).unwrap_or(Handled::No)
 }
 
+#[inline]
 pub(super) fn upload(destination: u64, stream: Stream, read: impl FnOnce() -> Vec<u8>) -> Handled {
     let upload = |gathered: &mut Gathered| match read() {
         bytes if bytes.is_empty() => Ok(()),
