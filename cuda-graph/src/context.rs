@@ -37,6 +37,7 @@ pub(crate) struct Context {
     allocations: OnceLock<Deferred<PrivateStream>>,
     frees: OnceLock<Deferred<PrivateStream>>,
     builtins: OnceLock<Builtins>,
+    has_callback_thread: OnceLock<()>,
 }
 
 impl Context {
@@ -49,6 +50,7 @@ impl Context {
             allocations: OnceLock::new(),
             frees: OnceLock::new(),
             builtins: OnceLock::new(),
+            has_callback_thread: OnceLock::new(),
         };
         intern(&CONTEXTS, |known| known.id() == id, make)
     }
@@ -90,6 +92,15 @@ impl Context {
     /// A stream for frees, so that none of the user's has to wait for a buffer's last use.
     pub(crate) fn free_stream(&self) -> Result<StreamRef<'_>> {
         self.private(&self.frees)
+    }
+
+    /// Makes the driver start its callback thread, which a thread's exit must not be the first to need.
+    ///
+    /// When a thread exits with work on its per-thread stream, driver 580 starts that thread under
+    /// a lock which the new thread takes too, and both hang.
+    pub(crate) fn prepare_for_thread_exits(&self) -> Result<()> {
+        let start = || self.allocation_stream()?.call_back();
+        get_or_try_init(&self.has_callback_thread, start).copied()
     }
 
     fn private<'a>(&self, cell: &'a OnceLock<Deferred<PrivateStream>>) -> Result<StreamRef<'a>> {

@@ -81,7 +81,6 @@ fn exclusive_a_body_that_does_not_fit_fails_instantiation_and_updates_nothing() 
 fn exclusive_a_temporary_that_does_not_fit_is_an_error_and_runs_nothing() -> Result<()> {
     let gpu = Gpu::new()?;
     let (out, len) = (gpu.int(0)?, too_many(&gpu)?);
-    // The driver finds addresses at instantiation and memory at the launch. Either can fail.
     assert_out_of_memory(run(&build(&gpu, |g| stage(g, len, 9, &out))?, 1));
     assert_eq!(values([&out])?, [0]);
 

@@ -20,14 +20,14 @@ const FUNCTIONS: &[&str] = &[
     "cuCtx(GetCurrent|SetCurrent|Synchronize)",
     "cuStream(Create|Destroy_v2|Query|Synchronize|WaitEvent)",
     "cuEvent(Create|Destroy_v2|Query|Record|Synchronize)",
-    "cuMem(Alloc_v2|Free_v2|AllocAsync|FreeAsync|HostAlloc|FreeHost)",
+    "cuMem(Alloc_v2|Free_v2|AllocAsync|FreeAsync|HostAlloc|FreeHost|GetInfo_v2)",
     "cuMemcpy(HtoD|DtoH|DtoD)Async_v2",
     "cuMemsetD8Async",
     "cuPointerGetAttribute",
     "cuModule(LoadData|Unload|GetFunction)",
     "cuFunc(GetAttribute|GetName|GetParamInfo)",
     "cuKernelGetFunction",
-    "cuLaunchKernel(Ex)?",
+    "cuLaunch(Kernel|KernelEx|HostFunc)",
 ];
 
 /// Flags that the functions take as plain integers, so no signature pulls them in.

@@ -76,23 +76,11 @@ impl RawExecutable {
     pub(crate) unsafe fn launch(&mut self, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: by the caller's contract.
         unsafe { call!(cuGraphLaunch(self.handle.0, stream.0)) }
-            .inspect_err(|error| self.after(error))
     }
 
     pub(crate) fn upload(&mut self, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: both are alive, and an upload runs no node.
         unsafe { call!(cuGraphUpload(self.handle.0, stream.0)) }
-            .inspect_err(|error| self.after(error))
-    }
-
-    /// A launch that finds too little memory for its temporaries keeps all that it did find.
-    #[cold]
-    fn after(&self, error: &Error) {
-        if matches!(error, Error::Driver(e) if e.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY.0)
-            && let Err(error) = super::trim_graph_memory(&self.context)
-        {
-            tracing::warn!(%error, "the memory of a failed launch could not be given back");
-        }
     }
 
     /// Takes on the parameters of `graph`.

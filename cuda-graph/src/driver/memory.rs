@@ -160,6 +160,14 @@ pub(crate) fn is_known_to_driver(address: u64) -> Result<bool> {
     }
 }
 
+/// The bytes that nothing has taken on the current context's device.
+pub(crate) fn free_memory() -> Result<usize> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the pointers are valid for writes.
+    unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+    Ok(free)
+}
+
 pub(crate) fn graph_memory(context: &CudaContext, counter: CUgraphMem_attribute) -> Result<u64> {
     let mut bytes = 0_u64;
     let out = (&raw mut bytes).cast();

@@ -36,7 +36,8 @@ pub(crate) use self::executable::{RawExecutable, Rejection};
 pub(crate) use self::function::{FunctionFacts, Module, context_of, max_dynamic_shared_bytes};
 pub(crate) use self::graph::{GraphRef, RawGraph};
 pub(crate) use self::memory::{
-    HostMemory, device_address_of, free_on, graph_memory, is_known_to_driver, trim_graph_memory,
+    HostMemory, device_address_of, free_memory, free_on, graph_memory, is_known_to_driver,
+    trim_graph_memory,
 };
 pub(crate) use self::node::{NodeHandle, NodeParams, copy_params};
 pub(crate) use self::read::{Audit, Clusters, Outline, audit, clusters, outline, parameters};

@@ -170,6 +170,7 @@ pub(crate) struct Audit {
     pub(crate) pageable_copy: Option<usize>,
     /// The size of an allocation that the graph does not free.
     pub(crate) unfreed: Option<usize>,
+    pub(crate) allocations: Vec<Range<u64>>,
     /// The driver clones no graph with allocations, frees or conditionals.
     pub(crate) single_use: bool,
     pub(crate) illegal_in_body: Option<Kind>,
@@ -227,6 +228,7 @@ pub(crate) fn audit(graph: GraphRef<'_>) -> Result<Audit> {
             _ => audit.unfreed = Some((range.end - range.start) as usize),
         }
     }
+    audit.allocations = allocated;
     Ok(audit)
 }
 

@@ -48,6 +48,13 @@ impl<'a> StreamRef<'a> {
         unsafe { call!(cuStreamWaitEvent(self.0, event.handle.0, 0)) }
     }
 
+    /// Queues a host function that does nothing.
+    pub(crate) fn call_back(self) -> Result<()> {
+        extern "C" fn nothing(_: *mut std::ffi::c_void) {}
+        // SAFETY: the stream is alive, and the function uses no data.
+        unsafe { call!(cuLaunchHostFunc(self.0, Some(nothing), ptr::null_mut())) }
+    }
+
     /// The id of the capture that the stream is in. An invalidated capture has none that counts.
     pub(crate) fn capture_id(self) -> Result<Option<u64>> {
         Ok(self.capture()?.map(|(id, _)| id))

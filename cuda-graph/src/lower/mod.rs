@@ -17,6 +17,7 @@ mod bindings;
 mod builtins;
 mod callback;
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -27,6 +28,7 @@ use crate::capture::{Recording, SharedGraph};
 use crate::describe::{Control, Description, Scope, Site, Work};
 use crate::driver::{self, GraphRef, Handle, NodeHandle, NodeParams, RawGraph};
 use crate::error::{blame, unnamed};
+use crate::memory::check_room;
 use crate::own::Deferred;
 use crate::{Graph, Problem, Result};
 
@@ -106,6 +108,7 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
         bindings: Bindings::new(context, panics),
         nodes: Vec::new(),
         unfreed: Vec::new(),
+        allocations: Vec::new(),
     };
     let mut lease = Lease::default();
     let driver_graph = match graph
@@ -122,6 +125,14 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
             root
         }
     };
+    let recordings = graph
+        .description
+        .nodes
+        .iter()
+        .filter_map(|node| node.op.recording());
+    let captured = recordings.flat_map(|recording| &recording.audit.allocations);
+    lowering.allocations.extend(captured.cloned());
+    check_room(context.cudarc(), lowering.allocations)?;
     Ok(Lowered {
         source: Source {
             graph: driver_graph,
@@ -140,6 +151,7 @@ struct Lowering<'a> {
     /// For each node, the driver node whose end is its end.
     nodes: Vec<NodeHandle>,
     unfreed: Vec<u64>,
+    allocations: Vec<Range<u64>>,
 }
 
 impl Lowering<'_> {
@@ -235,6 +247,7 @@ impl Lowering<'_> {
                 // SAFETY: see the module.
                 let (added, address) = unsafe { graph.add_alloc(after, bytes) }?;
                 self.unfreed.push(address);
+                self.allocations.push(address..address + bytes as u64);
                 (added, address)
             }
             (_, true) => return add(graph, after, &NodeParams::Empty),

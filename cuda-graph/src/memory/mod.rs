@@ -15,6 +15,7 @@ pub use self::buffer::Buffer;
 pub use self::guard::{ReadGuard, WriteGuard};
 pub use self::pinned::{HostGuard, HostGuardMut, PinnedBuffer};
 pub use self::pool::GraphMemory;
+pub(crate) use self::pool::check_room;
 pub use self::temporary::Temporary;
 
 pub(crate) use self::access::Memory;

@@ -131,7 +131,12 @@ impl Lane {
     }
 
     fn event(&self) -> Result<&Event> {
-        let create = || Event::new(self.context.cudarc()).map(Deferred::new);
+        let create = || {
+            if self.thread.is_some() {
+                self.context.prepare_for_thread_exits()?;
+            }
+            Event::new(self.context.cudarc()).map(Deferred::new)
+        };
         Ok(get_or_try_init(&self.event, create)?)
     }
 

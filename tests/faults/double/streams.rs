@@ -96,6 +96,7 @@ entry_points! {
         *event = driver.create_in_context(Kind::Event);
     }
     fn cuEventDestroy_v2(driver, event: u64) { driver.objects.release(event, Kind::Event) }
+    fn cuLaunchHostFunc(driver, stream: u64, _: usize, _: usize) { driver.require_eager(stream) }
     fn cuEventRecord(driver, event: u64, stream: u64) {
         driver.require_eager(stream);
         driver.objects.check(event, Kind::Event);

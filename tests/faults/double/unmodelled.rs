@@ -29,5 +29,5 @@ unmodelled! {
     cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
     cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphNodeGetEnabled
     cuGraphKernelNodeCopyAttributes cuGraphDebugDotPrint cuUserObjectRetain cuGraphReleaseUserObject
-    cuGraphNodeSetParams cuGraphExecNodeSetParams
+    cuGraphNodeSetParams cuGraphExecNodeSetParams cuMemGetInfo_v2
 }

@@ -37,21 +37,18 @@ pub(super) fn overhead() -> Result<Vec<Measurement>> {
         divisor: PASSES,
         ..Plan::default()
     };
-    plan.measure([
-        variant("eager", &unhooked, false)?,
-        variant("hooked", &hooked, true)?,
-    ])
+    let measured = plan.measure([variant("eager", &unhooked), variant("hooked", &hooked)])?;
+    // Only now, since asking makes a runner, whose streams and handles are not the hooks' cost.
+    for (workers, has_hooks) in [(unhooked, false), (hooked, true)] {
+        for mut worker in workers.into_inner() {
+            let is_right = worker.ask("hooks")? == has_hooks.to_string();
+            ensure!(is_right, "a worker is running the wrong program");
+        }
+    }
+    Ok(measured)
 }
 
-fn variant<'a>(
-    name: &'static str,
-    workers: &'a RefCell<VecDeque<Worker>>,
-    has_hooks: bool,
-) -> Result<Variant<'a>> {
-    for worker in workers.borrow_mut().iter_mut() {
-        let is_right = worker.ask("hooks")? == has_hooks.to_string();
-        ensure!(is_right, "`{name}` is running the wrong program");
-    }
+fn variant<'a>(name: &'static str, workers: &'a RefCell<VecDeque<Worker>>) -> Variant<'a> {
     let ask = |request| workers.borrow_mut()[0].ask(request);
     let read = move |_| Ok(serde_json::from_str::<Vec<f64>>(&ask("read")?)?);
     // An untimed pass pays for the GPU's switch to the next process.
@@ -59,7 +56,7 @@ fn variant<'a>(
         workers.borrow_mut().rotate_left(1);
         ask("warm").map(drop)
     };
-    Ok(Variant::new(name, move || ask("run"), read).before(next_worker))
+    Variant::new(name, move || ask("run"), read).before(next_worker)
 }
 
 struct Worker {
@@ -96,10 +93,6 @@ impl Drop for Worker {
 /// A worker of the `hooks-overhead` case. It answers each line of its input with one line.
 pub fn serve() -> Result<()> {
     let (device, config) = (Device::new_cuda(0)?, configs::minilm());
-    let has_hooks = match Stepper::new(&device) {
-        Err(Error::MissingHooks) => false,
-        other => other.map(|_| true)?,
-    };
     let model = BertModel::load(weights(DType::F32, &device), &config)?;
     let ids = tokens(0, (1, 32), config.vocab_size, &device)?;
     let (types, mask) = (ids.zeros_like()?, ids.ones_like()?);
@@ -112,7 +105,10 @@ pub fn serve() -> Result<()> {
 
     for request in io::stdin().lines() {
         let reply = match request?.as_str() {
-            "hooks" => has_hooks.to_string(),
+            "hooks" => match Stepper::new(&device) {
+                Err(Error::MissingHooks) => false.to_string(),
+                other => other.map(|_| true.to_string())?,
+            },
             "warm" => pass().map(|_| String::new())?,
             "run" => (0..PASSES).try_fold(String::new(), |reply, _| pass().map(|_| reply))?,
             "read" => serde_json::to_string(&pass()?.flatten_all()?.to_vec1::<f32>()?)?,
