@@ -65,9 +65,7 @@ fn main() -> Result<()> {
 
         let error = (x - exact).pow2().mean().unwrap_or_default().sqrt();
         println!("{n} x {n}: {passes} passes in {elapsed:.1?}, RMS error {error:.1e}");
-        if let Some(report) = solver.report() {
-            println!("  {report}");
-        }
+        println!("  {}", solver.report());
         ensure!(error < 1e-9, "the solution is wrong");
     }
     Ok(())

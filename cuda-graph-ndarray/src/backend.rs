@@ -39,6 +39,8 @@ impl Backend {
 
     /// Runs pipelines on `stream`, in order with your other work on it.
     ///
+    /// A matrix product needs that to be a stream of the GPU's primary context.
+    ///
     /// # Errors
     ///
     /// If there is no NVRTC that can compile for the stream's GPU.

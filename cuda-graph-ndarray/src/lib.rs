@@ -73,6 +73,6 @@ pub use crate::device_array::DeviceArray;
 pub use crate::element::{Element, Float, Number};
 pub use crate::error::{Error, Problem, Result};
 pub use crate::pipeline::Pipeline;
-pub use crate::report::{Execution, Plan, Report};
+pub use crate::report::{Mode, Plan, Report};
 pub use crate::signature::{Arrays, Input, Output};
 pub use crate::trace::{Operand, SliceMut, Traced, Tracer};

@@ -10,7 +10,7 @@ use crate::gpu::Runner;
 use crate::host::HostArray;
 use crate::plan::DevicePlan;
 use crate::program::Program;
-use crate::report::{Execution, Plan, Report};
+use crate::report::{Mode, Plan, Report};
 use crate::signature::{Arrays, Input, Output, Sink, Source};
 use crate::trace::{Tracer, trace};
 
@@ -103,9 +103,17 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
         self.engine.run(&sources, &mut outputs.sinks()).map(drop)
     }
 
-    /// What the last run had to prepare, or `None` if it failed or there was none.
-    pub fn report(&self) -> Option<&Report> {
-        self.engine.report.as_ref()
+    /// The counts so far.
+    pub fn report(&self) -> &Report {
+        &self.engine.report
+    }
+
+    /// The graph that was launched last, as a readable tree.
+    pub fn summary(&self) -> Option<String> {
+        match &self.engine.executor {
+            Some(Executor::Gpu(runner)) => runner.graph().map(ToString::to_string),
+            _ => None,
+        }
     }
 
     /// How a GPU would run the pipeline for inputs of these shapes. It works on any backend, and
@@ -122,7 +130,6 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
 
     #[track_caller]
     fn prepare(&mut self, sources: &[Source<'_>]) -> Result<()> {
-        self.engine.report = None;
         if !self.engine.fits(sources) {
             let shapes = shapes(sources);
             let program = trace(&*self.function, &shapes)?;
@@ -155,10 +162,7 @@ struct Engine {
     executor: Option<Executor>,
     input_shapes: Vec<Vec<usize>>,
     output_shapes: Vec<Vec<usize>>,
-    /// What was prepared since the last run.
-    traced: bool,
-    compiled_kernels: usize,
-    report: Option<Report>,
+    report: Report,
 }
 
 enum Executor {
@@ -173,9 +177,7 @@ impl Engine {
             executor: None,
             input_shapes: Vec::new(),
             output_shapes: Vec::new(),
-            traced: false,
-            compiled_kernels: 0,
-            report: None,
+            report: Report::default(),
         }
     }
 
@@ -193,15 +195,16 @@ impl Engine {
         match (self.backend.as_gpu(), &mut self.executor) {
             (None, executor) => *executor = Some(Executor::Cpu(Interpreter::new(program))),
             (Some(_), Some(Executor::Gpu(runner))) => {
-                self.compiled_kernels += runner.reload(&program)?
+                self.report.compiled_kernels += runner.reload(&program)? as u64
             }
             (Some(gpu), executor) => {
                 let (runner, compiled) = Runner::new(gpu, &program)?;
                 *executor = Some(Executor::Gpu(Box::new(runner)));
-                self.compiled_kernels += compiled;
+                self.report.compiled_kernels += compiled as u64;
             }
         }
-        (self.input_shapes, self.output_shapes, self.traced) = (input_shapes, output_shapes, true);
+        (self.input_shapes, self.output_shapes) = (input_shapes, output_shapes);
+        self.report.traces += 1;
         Ok(())
     }
 
@@ -216,19 +219,11 @@ impl Engine {
                 });
             }
         }
-        let (new, execution) = match self.executor.as_mut().expect("a run follows `prepare`") {
-            Executor::Cpu(interpreter) => {
-                (run_on_cpu(interpreter, sources, sinks)?, Execution::Cpu)
-            }
+        let (new, mode) = match self.executor.as_mut().expect("a run follows `prepare`") {
+            Executor::Cpu(interpreter) => (run_on_cpu(interpreter, sources, sinks)?, Mode::Cpu),
             Executor::Gpu(runner) => runner.run(sources, sinks)?,
         };
-        let report = Report {
-            traced: std::mem::take(&mut self.traced),
-            compiled_kernels: std::mem::take(&mut self.compiled_kernels),
-            execution,
-        };
-        tracing::trace!(%report, "ran an array pipeline");
-        self.report = Some(report);
+        self.report.count(mode);
         Ok(new)
     }
 }

@@ -1,25 +1,31 @@
-//! What a run did, and what a GPU would do.
+//! What the runs did, and what a GPU would do.
 
 use std::fmt;
 
 use crate::plan::{DevicePlan, Step};
 
-/// What a run had to prepare, from [`Pipeline::report`](crate::Pipeline::report).
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Counts of what a [`Pipeline`](crate::Pipeline) has done.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
-    /// Whether the closure was traced, because the input shapes were new.
-    pub traced: bool,
-    /// The kernels that NVRTC compiled. Those that the backend had cached do not count.
-    pub compiled_kernels: usize,
-    /// How the work ran.
-    pub execution: Execution,
+    /// Runs that launched the previous run's graph as it was.
+    pub replays: u64,
+    /// Traces of the closure: one for each change of the input shapes.
+    pub traces: u64,
+    /// Kernels that NVRTC compiled. Those that the backend had cached do not count.
+    pub compiled_kernels: u64,
+    /// Runs that began with a whole-graph update.
+    pub updates: u64,
+    /// Runs that had to instantiate a graph.
+    pub instantiations: u64,
+    /// How the latest run that succeeded was done.
+    pub last: Option<Mode>,
 }
 
 /// How a run's work was carried out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Execution {
+pub enum Mode {
     /// By ndarray, on the CPU backend.
     Cpu,
     /// By a graph that was instantiated for this run.
@@ -36,30 +42,29 @@ pub enum Execution {
     },
 }
 
+impl Report {
+    pub(crate) fn count(&mut self, mode: Mode) {
+        match mode {
+            Mode::Cpu => {}
+            Mode::Replayed => self.replays += 1,
+            Mode::Updated => self.updates += 1,
+            Mode::Instantiated | Mode::Reinstantiated { .. } => self.instantiations += 1,
+        }
+        tracing::trace!(?mode, "run");
+        self.last = Some(mode);
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.traced {
-            "traced"
-        } else {
-            "reused the trace"
-        })?;
-        if self.execution != Execution::Cpu {
-            write!(
-                f,
-                ", compiled {} kernel{}",
-                self.compiled_kernels,
-                if self.compiled_kernels == 1 { "" } else { "s" }
-            )?;
+        if self.last == Some(Mode::Cpu) {
+            return write!(f, "traces: {}, run on the CPU", self.traces);
         }
-        match &self.execution {
-            Execution::Cpu => f.write_str(", ran on the CPU"),
-            Execution::Instantiated => f.write_str(", instantiated a graph"),
-            Execution::Replayed => f.write_str(", replayed the graph"),
-            Execution::Updated => f.write_str(", updated the graph"),
-            Execution::Reinstantiated { reason } => {
-                write!(f, ", instantiated a new graph ({reason})")
-            }
-        }
+        write!(
+            f,
+            "replays: {}, traces: {}, compiled kernels: {}, updates: {}, instantiations: {}",
+            self.replays, self.traces, self.compiled_kernels, self.updates, self.instantiations
+        )
     }
 }
 

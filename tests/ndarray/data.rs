@@ -67,7 +67,7 @@ fn a_scalar_changes_without_a_trace(backend: &Backend) -> Result<()> {
     let mut w = DeviceArray::from_array(backend, &arr0(10.0))?;
     for (run, rate) in [1.0, 0.5, 0.25].into_iter().enumerate() {
         w = step.run_on_device((&w, rate))?;
-        assert_eq!(step.report().unwrap().traced, run == 0);
+        assert_eq!(step.report().traces, 1, "run {run}");
     }
     assert_eq!(w.to_array()?, arr0(8.25));
     Ok(())
@@ -135,8 +135,9 @@ fn a_shape_can_change_and_change_back(backend: &Backend) -> Result<()> {
     });
     for shape in [(3, 2), (700, 300), (0, 2), (1, 1), (3, 2)] {
         let x = whole_numbers(shape);
+        let traces = gram.report().traces;
         assert_eq!(gram.run(&x)?, x.t().dot(&x) + x.len() as f64);
-        assert!(gram.report().unwrap().traced);
+        assert_eq!(gram.report().traces, traces + 1);
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cuda_graph::{Buffer, Graph};
-use cuda_graph_ndarray::{Arrays, Backend, DeviceArray, Error, Execution, Pipeline, Traced};
+use cuda_graph_ndarray::{Backend, DeviceArray, Error, Mode, Pipeline, Traced};
 use ndarray::{Array1, Array2, Axis, Ix0, Ix1, Ix2, array, s};
 
 use crate::whole_numbers;
@@ -16,42 +16,34 @@ fn relaxation(backend: &Backend) -> Pipeline<Traced<f64, Ix2>, Traced<f64, Ix2>>
     })
 }
 
-fn summary<I: Arrays, O: Arrays>(pipeline: &Pipeline<I, O>) -> String {
-    pipeline.report().unwrap().to_string()
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn a_new_shape_updates_the_graph_and_compiles_nothing() -> Result<()> {
     let backend = Backend::gpu(0)?;
     let (mut pipeline, mut reference) = (relaxation(&backend), relaxation(&Backend::cpu()));
     pipeline.run(whole_numbers((4, 4)))?;
-    let first = pipeline.report().unwrap();
-    assert!(
-        first.traced && first.compiled_kernels > 0 && first.execution == Execution::Instantiated,
-        "{first}"
-    );
+    let compiled = pipeline.report().compiled_kernels;
+    assert!(compiled > 0);
+    assert!(pipeline.summary().unwrap().contains("while"));
 
     for shape in [(5, 3), (300, 70), (2, 2), (1, 9)] {
         let x = whole_numbers(shape);
         assert_eq!(pipeline.run(&x)?, reference.run(&x)?);
-        assert_eq!(
-            summary(&pipeline),
-            "traced, compiled 0 kernels, updated the graph",
-            "{shape:?}"
-        );
+        assert_eq!(pipeline.report().last, Some(Mode::Updated), "{shape:?}");
         assert_eq!(pipeline.run(-&x)?, reference.run(-&x)?);
-        assert_eq!(
-            summary(&pipeline),
-            "reused the trace, compiled 0 kernels, replayed the graph"
-        );
     }
+    assert_eq!(
+        pipeline.report().to_string(),
+        format!(
+            "replays: 4, traces: 5, compiled kernels: {compiled}, updates: 4, instantiations: 1"
+        )
+    );
 
     let mut second = relaxation(&backend.clone());
     second.run(whole_numbers((6, 7)))?;
     assert_eq!(
-        summary(&second),
-        "traced, compiled 0 kernels, instantiated a graph"
+        second.report().to_string(),
+        "replays: 0, traces: 1, compiled kernels: 0, updates: 0, instantiations: 1"
     );
     Ok(())
 }
@@ -67,13 +59,13 @@ fn other_device_arrays_update_the_graph_and_host_arrays_replace_it() -> Result<(
     );
     double.run_into(&a, &mut b)?;
     double.run_into(&a, &mut b)?;
-    assert_eq!(double.report().unwrap().execution, Execution::Replayed);
+    assert_eq!(double.report().last, Some(Mode::Replayed));
     double.run_into(&b, &mut a)?;
-    assert_eq!(double.report().unwrap().execution, Execution::Updated);
+    assert_eq!(double.report().last, Some(Mode::Updated));
     assert_eq!(double.run(&a)?, array![8, 16]);
     assert!(matches!(
-        double.report().unwrap().execution,
-        Execution::Reinstantiated { .. }
+        double.report().last,
+        Some(Mode::Reinstantiated { .. })
     ));
     Ok(())
 }

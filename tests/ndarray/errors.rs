@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
-use cuda_graph_ndarray::{
-    Arrays, Backend, DeviceArray, Error, Execution, Pipeline, Traced, Tracer,
-};
+use cuda_graph_ndarray::{Arrays, Backend, DeviceArray, Error, Mode, Pipeline, Traced, Tracer};
 use ndarray::{Array1, Array2, Axis, Ix1, Ix2, Ix3, IxDyn, SliceInfoElem, array, s};
 
 on_both_backends! {
@@ -205,10 +203,7 @@ fn the_best_backend_says_what_it_is() -> Result<()> {
     );
     let mut negate = Pipeline::new(&backend, |_, x: Traced<i32, Ix1>| -x);
     assert_eq!(negate.run(array![1])?, array![-1]);
-    assert_eq!(
-        negate.report().unwrap().execution == Execution::Cpu,
-        !backend.is_gpu()
-    );
+    assert_eq!(negate.report().last == Some(Mode::Cpu), !backend.is_gpu());
     assert!(matches!(Backend::gpu(usize::MAX), Err(Error::Graph(_))));
     Ok(())
 }
@@ -226,6 +221,7 @@ fn a_pipeline_works_again_after_an_error_or_a_panic(backend: &Backend) -> Result
         x.slice(s![1]) + x
     });
     assert_eq!(pipeline.run(array![1, 2])?, array![3, 4]);
+    let report_before = pipeline.report().clone();
     assert!(matches!(
         pipeline.run(array![1]),
         Err(Error::Trace {
@@ -233,7 +229,7 @@ fn a_pipeline_works_again_after_an_error_or_a_panic(backend: &Backend) -> Result
             ..
         })
     ));
-    assert_eq!(pipeline.report(), None);
+    assert_eq!(pipeline.report(), &report_before);
     assert!(
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(
             || pipeline.run(array![1, 2, 3])

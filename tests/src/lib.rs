@@ -6,10 +6,13 @@ pub mod gpu;
 #[cfg(feature = "candle")]
 pub mod models;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/ndarray.md")]
-mod ndarray_manual {}
-
+/// Compiles the examples in the guides.
 #[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+mod guides {
+    #[doc = include_str!("../../docs/candle.md")]
+    struct Candle;
+    #[doc = include_str!("../../docs/core.md")]
+    struct Core;
+    #[doc = include_str!("../../docs/ndarray.md")]
+    struct Ndarray;
+}

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::host::HostArray;
 use crate::plan::{ALIGNMENT, DevicePlan, Home, Step};
 use crate::program::Program;
-use crate::report::Execution;
+use crate::report::Mode;
 use crate::signature::{Sink, Source};
 
 pub(crate) struct Runner {
@@ -83,7 +83,7 @@ impl Runner {
         &mut self,
         sources: &[Source<'_>],
         sinks: &mut [Sink<'_>],
-    ) -> Result<(Vec<HostArray>, Execution)> {
+    ) -> Result<(Vec<HostArray>, Mode)> {
         let inputs = sources.iter().map(|source| device_bytes(source.resident()));
         let outputs = sinks.iter().map(|sink| device_bytes(sink.resident()));
         let arrays = inputs.chain(outputs).collect::<Result<Vec<_>>>()?;
@@ -94,10 +94,10 @@ impl Runner {
                 .map(|array| array.map(|array| array.addresses.start))
                 .collect(),
         );
-        let mut execution = Execution::Replayed;
+        let mut mode = Mode::Replayed;
         if self.bound != addresses {
             self.bound = None;
-            execution = self.bind(&arrays[..sources.len()], &arrays[sources.len()..])?;
+            mode = self.bind(&arrays[..sources.len()], &arrays[sources.len()..])?;
             self.bound = addresses;
         }
 
@@ -115,7 +115,11 @@ impl Runner {
             .as_mut()
             .expect("binding makes one")
             .launch()?;
-        Ok((self.collect(sinks)?, execution))
+        Ok((self.collect(sinks)?, mode))
+    }
+
+    pub(crate) fn graph(&self) -> Option<&Graph> {
+        self.executable.as_ref().map(Executable::graph)
     }
 
     fn collect(&self, sinks: &mut [Sink<'_>]) -> Result<Vec<HostArray>> {
@@ -142,7 +146,7 @@ impl Runner {
         &mut self,
         inputs: &[Option<&DeviceBytes>],
         outputs: &[Option<&DeviceBytes>],
-    ) -> Result<Execution> {
+    ) -> Result<Mode> {
         let (stream, Loaded { plan, .. }) = (&self.gpu.stream, &self.loaded);
         let (mut incoming, mut outgoing) = (Vec::new(), Vec::new());
         for region in &plan.slots {
@@ -173,13 +177,13 @@ impl Runner {
 
         let Some(executable) = &mut self.executable else {
             self.executable = Some(graph.instantiate()?);
-            return Ok(Execution::Instantiated);
+            return Ok(Mode::Instantiated);
         };
         Ok(match executable.update_or_reinstantiate(&graph)? {
-            Updated::Reinstantiated { reason, .. } => Execution::Reinstantiated {
+            Updated::Reinstantiated { reason, .. } => Mode::Reinstantiated {
                 reason: reason.to_string(),
             },
-            _ => Execution::Updated,
+            _ => Mode::Updated,
         })
     }
 
