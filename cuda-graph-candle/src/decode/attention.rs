@@ -19,7 +19,6 @@ pub(super) struct Plan {
     head_size: usize,
     dtype: DType,
     lanes: usize,
-    warps: usize,
     depth: usize,
     share: usize,
     splits: usize,
@@ -34,10 +33,9 @@ impl Plan {
         multiprocessors: usize,
     ) -> Self {
         let lanes = (head_size / 8).next_power_of_two();
-        let warps = WARPS;
         // Several heads leave fewer registers for positions.
         let depth = |share| 16 / dtype.size_in_bytes() / usize::min(share, 2);
-        let spans = |share| MAX_SPLITS.min(capacity.div_ceil(warps * 32 / lanes * depth(share)));
+        let spans = |share| MAX_SPLITS.min(capacity.div_ceil(WARPS * 32 / lanes * depth(share)));
         // Heads that share a block read their keys once, but a short row is quicker on more blocks.
         let fills_gpu = |share: &usize| rows * spans(1) * heads / share >= multiprocessors * 3 / 4;
         let share = (2..=4)
@@ -52,7 +50,6 @@ impl Plan {
             head_size,
             dtype,
             lanes,
-            warps,
             depth: depth(share),
             share,
             splits: spans(share).min(room),
@@ -67,7 +64,7 @@ impl Plan {
             ("SHARE", self.share),
             ("SPLITS", self.splits),
             ("LANES", self.lanes),
-            ("WARPS", self.warps),
+            ("WARPS", WARPS),
             ("DEPTH", self.depth),
             ("HINT", 1),
         ];
@@ -151,7 +148,7 @@ impl Kernels {
             ];
             let across = if tokens > 1 { tokens } else { plan.splits };
             let grid = [across, plan.heads / plan.share, rows];
-            self.attend.launch(grid, plan.warps * 32, arguments)?;
+            self.attend.launch(grid, WARPS * 32, arguments)?;
             Ok(y)
         }
     }

@@ -132,7 +132,7 @@ impl<M: Model> Generator<M> {
             _ = generator.graphs.call(&(), &[]);
             generator.run_chunk()?;
         }
-        generator.step.sampler.rewind()?;
+        generator.reseed(options.sampling.seed)?;
         Ok(generator)
     }
 

@@ -22,7 +22,7 @@ pub struct Sampling {
     temperature: f32,
     top_k: Option<usize>,
     top_p: Option<f32>,
-    seed: u64,
+    pub(super) seed: u64,
 }
 
 impl Sampling {
@@ -130,11 +130,6 @@ impl Sampler {
         let tokens = Tensor::zeros((self.rows(), 1), DType::U32, self.streams.device())?;
         self.sample_into(logits, &tokens)?;
         Ok(tokens)
-    }
-
-    /// Goes back to the seed that it was made with.
-    pub(super) fn rewind(&self) -> Result<()> {
-        self.reseed(self.sampling.seed)
     }
 
     pub(super) fn sample_into(&self, logits: &Tensor, tokens: &Tensor) -> Result<()> {
