@@ -111,8 +111,8 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         Some(Stop::CacheFull) => "the end of the model's context",
         _ => "--max-tokens",
     };
-    eprintln!("\nRead {} tokens in {reading:.1?}.", prompt.len());
-    eprint!("Wrote {count}, up to {end}");
+    eprintln!("\nPrompt tokens: {}, read in {reading:.1?}.", prompt.len());
+    eprint!("New tokens: {count}, up to {end}");
     // The first token comes with the prompt.
     if count > 1 {
         let speed = (count - 1) as f64 / writing.as_secs_f64();

@@ -54,7 +54,8 @@ struct Rotation {
         own.to(values);
         opposite.to(other);
 #pragma unroll
-        for (u32 i = 0; i < 8; i++) values[i] = values[i] * cosines.at[i] + sign * other[i] * sines.at[i];
+        for (u32 i = 0; i < 8; i++)
+            values[i] = values[i] * cosines.at[i] + sign * other[i] * sines.at[i];
     }
 };
 
@@ -67,13 +68,15 @@ __device__ inline float score(const float* query, const Slice& key) {
 }
 
 // Stores several tokens, which must all be there before any attends. A block takes one head of one.
-extern "C" __global__ void append(const Slice* qkv, Slice* keys, Slice* values, const u32* positions,
-                                  const float* angles, u32 capacity) {
+extern "C" __global__ void append(const Slice* qkv, Slice* keys, Slice* values,
+                                  const u32* positions, const float* angles, u32 capacity) {
     let_next_kernel_start();
     await_inputs();
     const u64 row = blockIdx.z, position = u64(positions[row]) + blockIdx.x;
     if (position >= capacity || threadIdx.x >= SLICES) return;
-    const Slice* key = qkv + ((row * gridDim.x + blockIdx.x) * (HEADS + 2 * KV_HEADS) + HEADS + blockIdx.y) * SLICES;
+    const Slice* key =
+        qkv +
+        ((row * gridDim.x + blockIdx.x) * (HEADS + 2 * KV_HEADS) + HEADS + blockIdx.y) * SLICES;
     const u64 at = ((row * KV_HEADS + blockIdx.y) * capacity + position) * SLICES + threadIdx.x;
     float turned[8];
     Rotation(angles, position, threadIdx.x).apply(key, turned);
@@ -85,7 +88,8 @@ extern "C" __global__ void append(const Slice* qkv, Slice* keys, Slice* values, 
 struct Past {
     Slice keys[DEPTH], values[DEPTH];
 
-    __device__ void load(const Slice* all_keys, const Slice* all_values, u32 first, u32 length, u32 slice) {
+    __device__ void load(const Slice* all_keys, const Slice* all_values, u32 first, u32 length,
+                         u32 slice) {
 #pragma unroll
         for (u32 step = 0; step < DEPTH; step++) {
             const u32 position = first + step * GROUPS;
@@ -132,7 +136,8 @@ struct Mix {
     __device__ void store(float* part) {
         float most = largest;
 #pragma unroll
-        for (u32 bit = LANES; bit < 32; bit *= 2) most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, bit));
+        for (u32 bit = LANES; bit < 32; bit *= 2)
+            most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, bit));
         raise_to(most);
         total = sum_lanes<LANES, 32>(total);
         const u32 lane = threadIdx.x % 32;
@@ -174,8 +179,8 @@ struct Joined {
 // with several `splits` is 1. `parts` is [rows, HEADS, SPLITS, PART], and `arrivals` is
 // [rows, HEADS], all zero between launches.
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
-attend(const Slice* qkv, Slice* keys, Slice* values, const u32* positions, const float* angles,
-       float* parts, u32* arrivals, T* y, u32 capacity, u32 tokens) {
+    attend(const Slice* qkv, Slice* keys, Slice* values, const u32* positions, const float* angles,
+           float* parts, u32* arrivals, T* y, u32 capacity, u32 tokens) {
     __shared__ float warp_parts[SHARE][WARPS][PART];
     __shared__ bool is_last;
     const u32 splits = tokens == 1 ? SPLITS : 1;
@@ -193,20 +198,23 @@ attend(const Slice* qkv, Slice* keys, Slice* values, const u32* positions, const
         // The position may be out of date here, which is good enough for a hint.
         const u32 guess = min(*(const volatile u32*)(positions + row), capacity);
         for (u32 start = split * SPAN; start < guess; start += SPLITS * SPAN) {
-            prefetch((threadIdx.x ? values : keys) + start * SLICES, min(guess - start, SPAN) * HEAD * sizeof(T));
+            prefetch((threadIdx.x ? values : keys) + start * SLICES,
+                     min(guess - start, SPAN) * HEAD * sizeof(T));
         }
     }
     await_inputs();
 
     const u32 length = min(positions[row], capacity) + token;
     if (length >= capacity) {
-        for (u32 at = threadIdx.x; split == 0 && at < SHARE * HEAD; at += WARPS * 32) y[at] = narrow(NOT_A_NUMBER);
+        for (u32 at = threadIdx.x; split == 0 && at < SHARE * HEAD; at += WARPS * 32)
+            y[at] = narrow(NOT_A_NUMBER);
         return;
     }
     const u32 used = max(1u, min(splits, (length + SPAN - 1) / SPAN));
     if (split >= used) return;
 
-    // If a head does not fill its group, the spare lanes repeat its last slice with a query of zero.
+    // If a head does not fill its group, the spare lanes repeat its last slice with a query of
+    // zero.
     const u32 group = threadIdx.x / LANES, slice = min(threadIdx.x % LANES, SLICES - 1);
     const float scale = threadIdx.x % LANES < SLICES ? 1.44269504f * rsqrtf(HEAD) : 0;
     Past past;
@@ -235,7 +243,8 @@ attend(const Slice* qkv, Slice* keys, Slice* values, const u32* positions, const
 
     for (u32 start = split * SPAN; start < length;) {
 #pragma unroll
-        for (u32 head = 0; head < SHARE; head++) mixes[head].add(queries[head], past, start + group, length);
+        for (u32 head = 0; head < SHARE; head++)
+            mixes[head].add(queries[head], past, start + group, length);
         start += used * SPAN;
         if (start < length) past.load(keys, values, start + group, length, slice);
     }
@@ -264,7 +273,8 @@ attend(const Slice* qkv, Slice* keys, Slice* values, const u32* positions, const
     }
     __syncthreads();
     for (u32 at = threadIdx.x; is_last && at < SHARE * HEAD; at += WARPS * 32) {
-        const Joined<SPLITS> all((const volatile float*)parts + at / HEAD * SPLITS * PART, used, at % HEAD);
+        const Joined<SPLITS> all((const volatile float*)parts + at / HEAD * SPLITS * PART, used,
+                                 at % HEAD);
         y[at] = narrow(all.sum / all.total);
     }
 }

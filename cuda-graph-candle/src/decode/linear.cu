@@ -5,7 +5,8 @@
 // The time goes into reading the weights. A block takes tiles of 16 of their rows, and its warps
 // share out the columns. Each quad of lanes reads two rows of the tile and one row of x, straight
 // into the registers that the tensor cores take: the order of columns does not matter to a sum, as
-// long as both sides have the same. A round is the DEPTH vectors of a row that a lane holds at once.
+// long as both sides have the same. A round is the DEPTH vectors of a row that a lane holds at
+// once.
 
 constexpr u32 ROWS = 8;
 constexpr u32 VECTORS = INPUTS / PER_VECTOR;
@@ -17,7 +18,8 @@ constexpr u32 TILE_OUTPUTS = GATED ? 8 : 16;
 
 // The row of the weights for a line of a tile. The last tile repeats a row to fill up.
 __device__ inline u64 weight_row(u32 tile, u32 line, u32 outputs) {
-    return min(tile * TILE_OUTPUTS + line % TILE_OUTPUTS, outputs - 1) + line / TILE_OUTPUTS * outputs;
+    return min(tile * TILE_OUTPUTS + line % TILE_OUTPUTS, outputs - 1) +
+           line / TILE_OUTPUTS * outputs;
 }
 
 // Which vector of its row this lane has at a step of a round.
@@ -153,8 +155,8 @@ struct Sums {
 
 // The grid has at most one block for each tile. `bias` and `residual` may be null.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
-linear(const Vector* weights, const Vector* gains, const T* bias, const Vector* x, const T* residual,
-       T* y, u32 outputs, u32 rows, float epsilon) {
+    linear(const Vector* weights, const Vector* gains, const T* bias, const Vector* x,
+           const T* residual, T* y, u32 outputs, u32 rows, float epsilon) {
     // Tiles alternate between two, which saves a barrier.
     __shared__ float shares[2][WARPS][ROWS][16];
     const u32 tiles = (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;

@@ -4,14 +4,16 @@ enum Field { LIMIT, COUNT, STOP, POSITION, TEXT };
 enum Stop { RUNNING, END_TOKEN, TOKEN_LIMIT, CACHE_FULL };
 
 // One block. `goes_on` may be null.
-extern "C" __global__ void record(u32* table, u32* positions, const u32* tokens, const u32* end_tokens,
-                                  unsigned char* goes_on, u32 rows, u32 chunk, u32 ends, u32 capacity) {
+extern "C" __global__ void record(u32* table, u32* positions, const u32* tokens,
+                                  const u32* end_tokens, unsigned char* goes_on, u32 rows,
+                                  u32 chunk, u32 ends, u32 capacity) {
     let_next_kernel_start();
     await_inputs();
     bool is_any_running = false;
     for (u32 row = threadIdx.x; row < rows; row += blockDim.x) {
         u32* own = table + u64(row) * (TEXT + chunk);
-        const u32 token = tokens[row], position = positions[row], count = own[COUNT], limit = own[LIMIT];
+        const u32 token = tokens[row], position = positions[row], count = own[COUNT],
+                  limit = own[LIMIT];
         if (own[STOP] != RUNNING) {
             // The step has moved this row on with the others.
             positions[row] = own[POSITION];

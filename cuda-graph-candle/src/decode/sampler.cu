@@ -2,8 +2,8 @@
 //
 // A draw is the argmax of the logits plus Gumbel noise, over the tokens that reach a cutoff. Top-k
 // and top-p each find theirs without a sort, one byte of it in each `tally`: that weighs the tokens
-// which match the bytes so far, by their next byte. Weights are integers, so the order of the atomic
-// additions does not matter.
+// which match the bytes so far, by their next byte. Weights are integers, so the order of the
+// atomic additions does not matter.
 //
 // The launches are `survey` and the tallies, if there is a cutoff, and then `pick` and `conclude`.
 
@@ -43,10 +43,14 @@ __device__ inline Scratch& own_scratch(u64* all, u32 blocks) {
     return *(Scratch*)(all + u64(blockIdx.y) * (sizeof(Scratch) / sizeof(u64) - 1 + blocks));
 }
 
-__device__ inline u32 own_token(u32 i) { return blockIdx.x * BLOCK_TOKENS + i * THREADS + threadIdx.x; }
+__device__ inline u32 own_token(u32 i) {
+    return blockIdx.x * BLOCK_TOKENS + i * THREADS + threadIdx.x;
+}
 
 // NaN counts as minus infinity, and the two zeros as one.
-__device__ inline float tidy(float value) { return value != value ? -INFINITE : value == 0 ? 0 : value; }
+__device__ inline float tidy(float value) {
+    return value != value ? -INFINITE : value == 0 ? 0 : value;
+}
 
 __device__ inline void load(const T* logits, u32 vocabulary, float* values) {
 #pragma unroll
@@ -62,7 +66,9 @@ __device__ inline u32 rank(float value) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
-__device__ inline float of_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
+__device__ inline float of_rank(u32 rank) {
+    return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank);
+}
 
 // The bytes of the rank that can tell two values of `T` apart.
 __device__ inline u32 key(float value) { return rank(value) >> (32 - 8 * DIGITS); }
@@ -70,7 +76,8 @@ __device__ inline u32 key(float value) { return rank(value) >> (32 - 8 * DIGITS)
 // A kernel may call this only once.
 __device__ inline u64 block_max(u64 value) {
     __shared__ u64 warps[THREADS / 32];
-    for (u32 bit = 1; bit < 32; bit *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, bit));
+    for (u32 bit = 1; bit < 32; bit *= 2)
+        value = max(value, __shfl_xor_sync(ALL_LANES, value, bit));
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
     for (u32 warp = 0; warp < THREADS / 32; warp++) value = max(value, warps[warp]);
@@ -108,12 +115,14 @@ __device__ inline Search resume(const Scratch& scratch, u32 passes, Settings set
 
     u64 wanted = search.wanted;
     if (pass % DIGITS == 0) {
-        wanted = settings.is_for_top_p(pass) ? u64(ceil(double(settings.top_p) * total)) : settings.top_k;
+        wanted = settings.is_for_top_p(pass) ? u64(ceil(double(settings.top_p) * total))
+                                             : settings.top_k;
         wanted = max(1ull, min(wanted, total));
     }
     if (reached - own < wanted && wanted <= reached) {
         const u32 prefix = search.prefix << 8 | digit;
-        found = passes % DIGITS == 0 ? Search{0, 0, prefix} : Search{wanted - (reached - own), prefix, search.cutoff};
+        found = passes % DIGITS == 0 ? Search{0, 0, prefix}
+                                     : Search{wanted - (reached - own), prefix, search.cutoff};
     }
     __syncthreads();
     return found;
@@ -130,7 +139,8 @@ extern "C" __global__ void survey(const T* logits, u64* all_scratch, u32 vocabul
     for (u32 i = 0; i < PER_THREAD; i++) largest = max(largest, rank(values[i]));
     largest = block_max(largest);
     if (threadIdx.x == 0) *(scratch.best + blockIdx.x) = largest;
-    for (u32 pass = blockIdx.x; pass < 2 * DIGITS; pass += gridDim.x) scratch.weights[pass][threadIdx.x] = 0;
+    for (u32 pass = blockIdx.x; pass < 2 * DIGITS; pass += gridDim.x)
+        scratch.weights[pass][threadIdx.x] = 0;
 }
 
 extern "C" __global__ void tally(const T* logits, u64* all_scratch, u32 pass, u32 vocabulary,
@@ -150,7 +160,9 @@ extern "C" __global__ void tally(const T* logits, u64* all_scratch, u32 pass, u3
 
     for (u32 i = 0; i < PER_THREAD; i++) {
         const u32 start = key(values[i]) >> 8 * (DIGITS - 1 - pass % DIGITS);
-        if (own_token(i) >= vocabulary || key(values[i]) < search.cutoff || start >> 8 != search.prefix) continue;
+        if (own_token(i) >= vocabulary || key(values[i]) < search.cutoff ||
+            start >> 8 != search.prefix)
+            continue;
         const float share = values[i] == largest ? 1 : expf((values[i] - largest) / temperature);
         const u64 weight = settings.is_for_top_p(pass) ? u64(share * (1ull << 2 * HALF_BITS)) : 1;
         if (weight >> HALF_BITS) atomicAdd(high + start % 256, u32(weight >> HALF_BITS));
@@ -174,7 +186,8 @@ __device__ inline float gumbel(u64 stream, u32 token) {
     return -logf(-log1pf(-uniform));
 }
 
-// Finds each block's best candidate. `streams` is [rows, 3]: the halves of the seed, and the draws so far.
+// Finds each block's best candidate. `streams` is [rows, 3]: the halves of the seed, and the draws
+// so far.
 extern "C" __global__ void pick(const T* logits, u64* all_scratch, const u32* streams, u32 passes,
                                 u32 vocabulary, float temperature, u32 top_k, float top_p) {
     let_next_kernel_start();
@@ -183,7 +196,8 @@ extern "C" __global__ void pick(const T* logits, u64* all_scratch, const u32* st
     float values[PER_THREAD];
     load(logits, vocabulary, values);
     const u32* own = streams + blockIdx.y * 3;
-    const u64 stream = scramble(scramble(u64(own[1]) << 32 | own[0]) ^ (u64(blockIdx.y) << 32 | own[2]));
+    const u64 stream =
+        scramble(scramble(u64(own[1]) << 32 | own[0]) ^ (u64(blockIdx.y) << 32 | own[2]));
     const u32 cutoff = resume(scratch, passes, {vocabulary, temperature, top_k, top_p}).cutoff;
 
     u64 best = 0;
@@ -198,7 +212,8 @@ extern "C" __global__ void pick(const T* logits, u64* all_scratch, const u32* st
 }
 
 // The grid is [1, rows].
-extern "C" __global__ void conclude(u64* all_scratch, u32* streams, u32* tokens, u32 blocks, u32 vocabulary) {
+extern "C" __global__ void conclude(u64* all_scratch, u32* streams, u32* tokens, u32 blocks,
+                                    u32 vocabulary) {
     let_next_kernel_start();
     await_inputs();
     const u64 best = best_of_all(own_scratch(all_scratch, blocks), blocks);
