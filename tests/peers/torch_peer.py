@@ -107,7 +107,8 @@ def decode(name: str, rows: int, capacity: int, *, compiled: bool) -> Work:
         for counter in [position, *(layer.cumulative_length for layer in cache.layers)]:
             counter.fill_(length)
 
-    def run() -> None:
+    # A graph does not keep its tensors alive. `forward` holds them all.
+    def run(_owner: object = forward) -> None:
         rewind.replay()
         for _ in range(TOKENS):
             graph.replay()

@@ -15,6 +15,9 @@ constexpr u32 PER_ROUND = WARPS * PER_WARP;
 constexpr u32 ROUNDS = (VECTORS + PER_ROUND - 1) / PER_ROUND;
 // A gated tile has 8 rows of the gate, over the 8 that they multiply.
 constexpr u32 TILE_OUTPUTS = GATED ? 8 : 16;
+// The norm's scale can wait for the products, which saves a barrier, except where x times the gains
+// could overflow.
+constexpr bool SCALES_INPUT = NORM && F16;
 
 // The row of the weights for a line of a tile. The last tile repeats a row to fill up.
 __device__ inline u64 weight_row(u32 tile, u32 line, u32 outputs) {
@@ -69,43 +72,60 @@ struct Input {
         }
     }
 
-    // One over the root mean square of this quad's row. It leaves the last round loaded.
-    __device__ float measure(const Vector* x, u32 rows, float epsilon) {
-        __shared__ float squares[WARPS][ROWS];
-        float sums[PER_VECTOR] = {};
+    // Stores this warp's share of each row's sum of squares. It leaves the last round loaded.
+    __device__ void measure(const Vector* x, u32 rows, float* squares) {
+        float sums[4] = {};
         for (u32 round = 0; round < ROUNDS; round++) {
             load(x, round, rows);
 #pragma unroll
             for (u32 step = 0; step < DEPTH; step++) {
+#if HAS_TENSOR_CORES
+                // They are on the diagonals of x times its transpose, in two halves.
+                const Vector v = steps[step];
+                multiply_tiles(sums, v.x, 0, v.y, 0, v.x, v.y);
+                multiply_tiles(sums, 0, v.z, 0, v.w, v.z, v.w);
+#else
                 float values[PER_VECTOR];
                 unpack(steps[step], values);
 #pragma unroll
-                for (u32 i = 0; i < PER_VECTOR; i++) sums[i] += values[i] * values[i];
+                for (u32 i = 0; i < PER_VECTOR; i++) sums[i % 4] += values[i] * values[i];
+#endif
             }
         }
-#pragma unroll
-        for (u32 i = 1; i < PER_VECTOR; i++) sums[0] += sums[i];
-        const float sum = sum_lanes<1, 4>(sums[0]);
-        if (threadIdx.x % 4 == 0) squares[threadIdx.x / 32][quad()] = sum;
-        __syncthreads();
-        float total = 0;
-#pragma unroll
-        for (u32 warp = 0; warp < WARPS; warp++) total += squares[warp][quad()];
-        return rsqrtf(total * (1.0f / INPUTS) + epsilon);
+#if HAS_TENSOR_CORES
+        const float sum = quad() % 2 ? sums[1] + sums[3] : sums[0] + sums[2];
+#else
+        const float sum = sum_lanes<1, 4>(sums[0] + sums[1] + sums[2] + sums[3]);
+#endif
+        if (threadIdx.x % 4 == quad() / 2) squares[quad()] = sum;
     }
 
-    __device__ void normalise(float scale, Vector gains) {
+    __device__ void weigh(Vector gains, float scale) {
 #pragma unroll
         for (u32 step = 0; step < DEPTH; step++) {
-            float values[PER_VECTOR], gain[PER_VECTOR];
+#if BF16 && HAS_TENSOR_CORES
+            const Vector v = steps[step], by = from_quad(gains, step);
+            steps[step] = {multiply_pairs(v.x, by.x), multiply_pairs(v.y, by.y),
+                           multiply_pairs(v.z, by.z), multiply_pairs(v.w, by.w)};
+#else
+            float values[PER_VECTOR], by[PER_VECTOR];
             unpack(steps[step], values);
-            unpack(from_quad(gains, step), gain);
+            unpack(from_quad(gains, step), by);
 #pragma unroll
-            for (u32 i = 0; i < PER_VECTOR; i++) values[i] = values[i] * scale * gain[i];
+            for (u32 i = 0; i < PER_VECTOR; i++) values[i] = values[i] * scale * by[i];
             steps[step] = pack(values);
+#endif
         }
     }
 };
+
+// One over the root mean square of a row.
+__device__ inline float scale_of(const float (*squares)[ROWS], u32 row, float epsilon) {
+    float total = 0;
+#pragma unroll
+    for (u32 warp = 0; warp < WARPS; warp++) total += squares[warp][row];
+    return rsqrtf(total * (1.0f / INPUTS) + epsilon);
+}
 
 // One warp's share of a tile's products.
 struct Sums {
@@ -159,6 +179,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
            const T* residual, T* y, u32 outputs, u32 rows, float epsilon) {
     // Tiles alternate between two, which saves a barrier.
     __shared__ float shares[2][WARPS][ROWS][16];
+    __shared__ float squares[WARPS][ROWS];
     const u32 tiles = (outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
 
     let_next_kernel_start();
@@ -166,27 +187,37 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
     held.load(weights, blockIdx.x, 0, outputs);
     const Vector first_gains = load_gains(gains, 0);
 #if AHEAD
-    if (threadIdx.x < 16 * AHEAD) {
-        const u32 turn = 1 + threadIdx.x / 16, start = turn % ROUNDS * PER_ROUND;
+    // A warp issues prefetches one at a time.
+#pragma unroll 1
+    for (u32 i = threadIdx.x / 32; threadIdx.x % 32 == 0 && i < 16 * AHEAD; i += WARPS) {
+        const u32 turn = 1 + i / 16, start = turn % ROUNDS * PER_ROUND;
         const u32 tile = blockIdx.x + turn / ROUNDS * gridDim.x;
         if (tile < tiles) {
-            prefetch(weights + weight_row(tile, threadIdx.x % 16, outputs) * VECTORS + start,
+            prefetch(weights + weight_row(tile, i % 16, outputs) * VECTORS + start,
                      min(PER_ROUND, VECTORS - start) * sizeof(Vector));
         }
     }
 #endif
     await_inputs();
 
+    // The output of each tile that this thread finishes. Its residual is asked for ahead of x.
+    const u32 row = threadIdx.x / TILE_OUTPUTS, line = threadIdx.x % TILE_OUTPUTS;
+    const auto residual_of = [&](u32 tile) -> T {
+        const u32 output = tile * TILE_OUTPUTS + line;
+        return residual && row < rows && output < outputs ? residual[row * outputs + output] : 0;
+    };
+    T carried = residual_of(blockIdx.x);
+
     Input input;
-    const float scale = NORM ? input.measure(x, rows, epsilon) : 1;
-    if (ROUNDS == 1 && NORM) input.normalise(scale, first_gains);
+    if (NORM) input.measure(x, rows, squares[threadIdx.x / 32]);
+    if (SCALES_INPUT) __syncthreads();
+    const float input_scale = SCALES_INPUT ? scale_of(squares, quad(), epsilon) : 1;
+    if (ROUNDS == 1 && NORM) input.weigh(first_gains, input_scale);
     if (ROUNDS == 1 && !NORM) input.load(x, 0, rows);
 
-    const u32 row = threadIdx.x / TILE_OUTPUTS, line = threadIdx.x % TILE_OUTPUTS;
     for (u32 tile = blockIdx.x, side = 0; tile < tiles; tile += gridDim.x, side ^= 1) {
         const u32 output = tile * TILE_OUTPUTS + line;
         const bool writes = row < rows && output < outputs;
-        const T carried = writes && residual ? residual[row * outputs + output] : 0;
         const T offset = writes && bias ? bias[output] : 0;
         const T second_offset = GATED && writes && bias ? bias[outputs + output] : 0;
 
@@ -194,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
 #pragma unroll 1
         for (u32 round = 0; round < ROUNDS; round++) {
             if (ROUNDS > 1) input.load(x, round, rows);
-            if (ROUNDS > 1 && NORM) input.normalise(scale, load_gains(gains, round));
+            if (ROUNDS > 1 && NORM) input.weigh(load_gains(gains, round), input_scale);
 #pragma unroll
             for (u32 step = 0; step < DEPTH; step++) {
                 sums.add(held.upper[step], held.lower[step], input.steps[step], rows);
@@ -207,14 +238,17 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
         __syncthreads();
 
         if (!writes) continue;
-        float value = widen(offset), second = widen(second_offset);
+        float value = 0, second = 0;
 #pragma unroll
         for (u32 warp = 0; warp < WARPS; warp++) {
             value += shares[side][warp][row][line];
             if (GATED) second += shares[side][warp][row][line + 8];
         }
-        if (GATED) value = value / (1 + expf(-value)) * second;
+        const float scale = NORM && !SCALES_INPUT ? scale_of(squares, row, epsilon) : 1;
+        value = value * scale + widen(offset);
+        if (GATED) value = value / (1 + expf(-value)) * (second * scale + widen(second_offset));
         y[row * outputs + output] = narrow(value + widen(carried));
+        carried = residual_of(tile + gridDim.x);
     }
 }
 

@@ -41,11 +41,11 @@ __device__ inline void prefetch(const void* start, u32 bytes) {
 #endif
 }
 
-// Loads memory that never changes and is read once.
+// Loads memory that is read once. With `.nc`, ptxas would move the load past `await_inputs`.
 __device__ inline Vector load_once(const Vector* address) {
 #if __CUDA_ARCH__ >= 800
     Vector v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(address));
     return v;
@@ -121,6 +121,14 @@ __device__ inline float sum_lanes(float value) {
     for (u32 bit = FIRST; bit < END; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
     return value;
 }
+
+#if BF16 && HAS_TENSOR_CORES
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+    u32 product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0));
+    return product;
+}
+#endif
 
 #if HAS_TENSOR_CORES
 // Adds a 16 x 16 matrix times a 16 x 8 one to `sums`, each spread over the warp as PTX lays down.
