@@ -194,15 +194,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     y += ((row * tokens + token) * HEADS + first_head) * HEAD;
 
     let_next_kernel_start();
-    if (HINT && leads && threadIdx.x < 2) {
-        // The position may be out of date here, which is good enough for a hint.
-        const u32 guess = min(*(const volatile u32*)(positions + row), capacity);
-#pragma unroll 1
-        for (u32 start = split * SPAN; start < guess; start += SPLITS * SPAN) {
-            prefetch((threadIdx.x ? values : keys) + start * SLICES,
-                     min(guess - start, SPAN) * HEAD * sizeof(T));
-        }
-    }
     await_inputs();
 
     const u32 length = min(positions[row], capacity) + token;

@@ -66,7 +66,6 @@ impl Plan {
             ("LANES", self.lanes),
             ("WARPS", WARPS),
             ("DEPTH", self.depth),
-            ("HINT", 1),
         ];
         Source::new(include_str!("attention.cu"), self.dtype, &constants)
     }

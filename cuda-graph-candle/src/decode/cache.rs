@@ -116,16 +116,13 @@ impl KvCache {
             .transpose()?;
         let zeros = || Tensor::zeros(&shape, dtype, device);
         let layers = (0..attention.layers).map(|_| Ok([zeros()?, zeros()?]));
-        let cache = Self {
+        Ok(Self {
             attention: Arc::new(attention.clone()),
             layers: layers.collect::<Result<_>>()?,
             positions: Tensor::zeros(rows, DType::U32, device)?,
             angles: attention.angles(capacity, device)?,
             kernels,
-        };
-        // The kernel looks at the cache before earlier work has ended, so it has to exist by then.
-        device.synchronize()?;
-        Ok(cache)
+        })
     }
 
     /// How many sequences it holds.

@@ -174,7 +174,7 @@ struct Sums {
 };
 
 // The grid has at most one block for each tile. `bias` and `residual` may be null.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
     linear(const Vector* weights, const Vector* gains, const T* bias, const Vector* x,
            const T* residual, T* y, u32 outputs, u32 rows, float epsilon) {
     // Tiles alternate between two, which saves a barrier.
@@ -186,18 +186,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT)
     Weights held;
     held.load(weights, blockIdx.x, 0, outputs);
     const Vector first_gains = load_gains(gains, 0);
-#if AHEAD
-    // A warp issues prefetches one at a time.
-#pragma unroll 1
-    for (u32 i = threadIdx.x / 32; threadIdx.x % 32 == 0 && i < 16 * AHEAD; i += WARPS) {
-        const u32 turn = 1 + i / 16, start = turn % ROUNDS * PER_ROUND;
-        const u32 tile = blockIdx.x + turn / ROUNDS * gridDim.x;
-        if (tile < tiles) {
-            prefetch(weights + weight_row(tile, i % 16, outputs) * VECTORS + start,
-                     min(PER_ROUND, VECTORS - start) * sizeof(Vector));
-        }
-    }
-#endif
     await_inputs();
 
     // The output of each tile that this thread finishes. Its residual is asked for ahead of x.

@@ -11,12 +11,10 @@ use crate::Result;
 const MAX_ROWS: usize = 8;
 /// Keeps the kernel's indices within 32 bits.
 const MAX_WIDTH: usize = 1 << 24;
-const MAX_WARPS: usize = 8;
+const MAX_WARPS: usize = 16;
 const MAX_DEPTH: usize = 8;
-/// How many of a warp's steps, of 1 KiB each, a multiprocessor has on their way from memory.
+/// The grid is sized to ask for this many of a warp's steps, of 1 KiB each, on each multiprocessor.
 const LOADS_IN_FLIGHT: usize = 128;
-/// How many further rounds a block brings to the L2 cache while it waits for its input.
-const AHEAD: usize = 0;
 
 /// Describes a [`Linear`].
 #[derive(Clone, Debug)]
@@ -347,8 +345,6 @@ impl Plan {
             ("DEPTH", self.depth),
             ("NORM", has_norm.into()),
             ("GATED", is_gated.into()),
-            ("AHEAD", AHEAD),
-            ("RESIDENT", 2),
         ];
         Source::new(include_str!("linear.cu"), self.dtype, &constants)
     }

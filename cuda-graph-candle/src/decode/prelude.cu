@@ -34,13 +34,6 @@ __device__ inline void await_inputs() {
 #endif
 }
 
-// Asks for whole vectors to be brought to the L2 cache. That is harmless even if they then change.
-__device__ inline void prefetch(const void* start, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 // Loads memory that is read once. With `.nc`, ptxas would move the load past `await_inputs`.
 __device__ inline Vector load_once(const Vector* address) {
 #if __CUDA_ARCH__ >= 800

@@ -16,7 +16,7 @@ on_each_device!(
 );
 
 /// Widths that fill part of a round, one round and several, with heights that end inside a tile.
-const SHAPES: [(usize, usize); 3] = [(4500, 8), (43, 576), (19, 4104)];
+const SHAPES: [(usize, usize); 3] = [(4500, 8), (43, 576), (19, 4200)];
 
 fn exact(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor
