@@ -212,7 +212,11 @@ run_test() {
     limited "$log" "${wrapper[@]}" "$programs/tests/$target" --ignored --exact "$name" --nocapture
     [[ -n $problem ]] || grep -aq 'test result: ok\. 1 passed' "$log" || problem="ended without a result"
   fi
-  record "$1" "$problem" "$log"
+  if [[ $suite == sanitize && $problem == 'exit status 101' ]] && grep -aq 'launches block' "$log"; then
+    say "left out $1"
+  else
+    record "$1" "$problem" "$log"
+  fi
 }
 
 # run_tests JOBS NAME...
@@ -242,10 +246,12 @@ test_suite() {
   if [[ $suite == sanitize ]]; then
     command -v compute-sanitizer >/dev/null || die "compute-sanitizer is not on the PATH"
     # Tests provoke driver errors on purpose, so only bad memory accesses count.
-    wrapper=(compute-sanitizer --tool memcheck --error-exitcode 99 --report-api-errors no
+    # Unless launches block, memcheck does not know of new pool memory inside a conditional body,
+    # and faults on it.
+    wrapper=(env CUDA_LAUNCH_BLOCKING=1 compute-sanitizer --tool memcheck --error-exitcode 99 --report-api-errors no
       --target-processes all --launch-timeout "$limit")
     start_report sanitize.txt
-    say "memcheck leaves out tests with \`exclusive\` or \`fault\` in their names"
+    say "memcheck leaves out tests with \`exclusive\` or \`fault\` in their names, and those that hold launches in flight"
   else
     start_report tests.txt
   fi

@@ -384,3 +384,42 @@ fn a_refused_node_update_changes_nothing_and_releases_what_it_brought() -> Resul
     assert_eq!(values([&a, &b])?, [1, 5]);
     Ok(())
 }
+
+// The driver's own fill, disabled here, gives wrong results or a fault.
+//
+//   inc a, inc a, inc a | fill b, inc b, inc b
+//   if { inc a }
+#[test]
+#[ignore = "needs a GPU"]
+fn a_fill_on_a_branch_switches_off_unless_it_was_captured() -> Result<()> {
+    let gpu = Gpu::new()?;
+    let (a, b, yes) = (gpu.int(0)?, gpu.int(0)?, gpu.int(1)?);
+    let mut g = Graph::builder(&gpu.stream);
+    let fill = g.fork(|fork| {
+        fork.branch(|g| (0..3).try_for_each(|_| g.launch(gpu.inc(&a)).map(drop)))?;
+        fork.branch(|g| {
+            let fill = g.fill(&b, 100)?;
+            (0..2).try_for_each(|_| g.launch(gpu.inc(&b)).map(drop))?;
+            Ok(fill)
+        })
+    })?;
+    g.if_then(&yes, |g| g.launch(gpu.inc(&a)).map(drop))?;
+    let mut executable = g.finish()?.instantiate()?;
+    for (on, expected) in [(false, [4, 2]), (true, [8, 102]), (false, [12, 104])] {
+        executable.set_enabled(fill, on)?;
+        run(&mut executable)?;
+        assert_eq!(values([&a, &b])?, expected);
+    }
+
+    let graph = build(&gpu, |g| {
+        // SAFETY: the closure opens its buffer.
+        g.if_then(&yes, |g| {
+            unsafe { g.capture(|s| Ok(s.memset_zeros(&mut b.write(s)?)?)) }.map(drop)
+        })
+    })?;
+    let refused = graph
+        .instantiate()?
+        .set_enabled(first::<Fill>(&graph)?, false);
+    assert_eq!(refusal(refused)?.1, Refusal::CapturedFill);
+    Ok(())
+}

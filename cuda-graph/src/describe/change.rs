@@ -3,10 +3,27 @@
 use std::sync::Arc;
 
 use super::{Description, Kind, Op, Site};
+use crate::driver::Outline;
 use crate::error::unnamed;
 use crate::{Error, Problem, Refusal, Result};
 
 impl Description {
+    /// Refuses a node that must not be disabled.
+    pub(crate) fn admit_disabling(&self, site: Site) -> Result<()> {
+        let form = self.form(site)?;
+        if form.attributes.programmatic {
+            return Err(Refusal::Programmatic.of(self.name(site)));
+        }
+        if form.kind == Kind::Fill && site.part.is_some() {
+            let segment = self.sole_segment().and_then(|node| node.op.recording());
+            let outline = segment.map(|segment| segment.outline()).transpose()?;
+            if !outline.is_some_and(Outline::is_chain) {
+                return Err(Refusal::CapturedFill.of(self.name(site)));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_locked(&self, site: Site) -> bool {
         site.part.is_some()
             && self.nodes[site.index]

@@ -77,8 +77,7 @@ pub(super) fn counterpart(old: &Description, new: &Description, site: Site) -> O
     let is_new_at_position = || new.form(site).is_ok() && old.site(new.id(site)).is_err();
     let found = by_handle.or_else(|| is_new_at_position().then_some(site))?;
     let is_alike = new.kind(found).ok()? == old.kind(site).ok()?;
-    (is_alike && !new.is_locked(found) && !new.form(found).ok()?.attributes.programmatic)
-        .then_some(found)
+    (is_alike && !new.is_locked(found) && new.admit_disabling(found).is_ok()).then_some(found)
 }
 
 #[cfg(test)]

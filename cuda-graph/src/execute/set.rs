@@ -154,8 +154,8 @@ impl Executable {
         if description.is_locked(site) {
             return Err(Refusal::Locked.of(description.name(site)));
         }
-        if !enabled && description.form(site)?.attributes.programmatic {
-            return Err(Refusal::Programmatic.of(description.name(site)));
+        if !enabled {
+            description.admit_disabling(site)?;
         }
         self.lane.context().bind()?;
         (self.instance.set_enabled(description, site, enabled))

@@ -18,6 +18,8 @@ use crate::{Access, Problem, Result};
 pub(crate) struct Bindings {
     pub(super) context: Arc<Context>,
     pub(super) panics: Panics,
+    /// Disabling one of the driver's fills is safe only in a plain chain.
+    fills_are_kernels: bool,
     /// By the scope that allocates it, since a child that is added twice has the same serials.
     pub(super) temporaries: FxHashMap<(Scope, u64), u64>,
     /// The driver's handle for each conditional node.
@@ -28,10 +30,11 @@ pub(crate) struct Bindings {
 }
 
 impl Bindings {
-    pub(super) fn new(context: &Arc<Context>, panics: &Panics) -> Self {
+    pub(super) fn new(context: &Arc<Context>, panics: &Panics, fills_are_kernels: bool) -> Self {
         Self {
             context: context.clone(),
             panics: panics.clone(),
+            fills_are_kernels,
             temporaries: FxHashMap::default(),
             conditions: FxHashMap::default(),
             scratch: Vec::new(),
@@ -112,7 +115,9 @@ impl Bindings {
             } => {
                 let (start, footprint) = (address(&op.accesses[0])?, &op.accesses[0].footprint);
                 match element_bytes {
-                    8 => self.context.builtins()?.fill_u64(start, footprint, value),
+                    _ if element_bytes == 8 || (self.fills_are_kernels && site.part.is_none()) => {
+                        (self.context.builtins()?).fill(start, footprint, value, element_bytes)
+                    }
                     _ => NodeParams::Fill(CUDA_MEMSET_NODE_PARAMS {
                         dst: start,
                         pitch: if footprint.is_one_row() {

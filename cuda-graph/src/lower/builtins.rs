@@ -23,7 +23,7 @@ const MAX_FILL_BLOCKS: usize = 4096;
 
 pub(crate) struct Builtins {
     set_condition: Handle<CUfunc_st>,
-    fill_u64: Handle<CUfunc_st>,
+    fill: Handle<CUfunc_st>,
     _module: Deferred<Module>,
 }
 
@@ -47,7 +47,7 @@ impl Builtins {
         let module = Deferred::new(Module::load(context, PTX)?);
         Ok(Self {
             set_condition: module.function(c"set_condition")?,
-            fill_u64: module.function(c"fill_u64")?,
+            fill: module.function(c"fill")?,
             _module: module,
         })
     }
@@ -62,13 +62,15 @@ impl Builtins {
         call(self.set_condition, (1, 1), 1, &arguments, &[8, 8, 8, 4, 4])
     }
 
-    pub(super) fn fill_u64(
+    pub(super) fn fill(
         &self,
         start: u64,
         footprint: &Footprint,
         value: u64,
+        element_bytes: usize,
     ) -> NodeParams<'static> {
-        let (width, height) = (footprint.width / 8, footprint.height);
+        let (value, size) = widen(start, footprint, value, element_bytes);
+        let (width, height) = (footprint.width / size, footprint.height);
         let across = width.div_ceil(FILL_THREADS).min(MAX_FILL_BLOCKS);
         let down = height.min(MAX_FILL_BLOCKS / across);
         let arguments = [
@@ -77,15 +79,24 @@ impl Builtins {
             width as u64,
             height as u64,
             value,
+            size as u64,
         ];
-        call(
-            self.fill_u64,
-            (across, down),
-            FILL_THREADS,
-            &arguments,
-            &[8; 5],
-        )
+        call(self.fill, (across, down), FILL_THREADS, &arguments, &[8; 6])
     }
+}
+
+/// The same pattern in the widest elements that the rows are aligned to.
+fn widen(start: u64, footprint: &Footprint, mut value: u64, mut size: usize) -> (u64, usize) {
+    let pitch = if footprint.is_one_row() {
+        0
+    } else {
+        footprint.pitch
+    };
+    let bounds = start | (footprint.width | pitch) as u64;
+    while size < 8 && bounds.is_multiple_of(2 * size as u64) {
+        (value, size) = (value | value << (8 * size), 2 * size);
+    }
+    (value, size)
 }
 
 fn call(

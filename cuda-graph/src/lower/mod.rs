@@ -105,7 +105,7 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
     let mut lowering = Lowering {
         graph,
         description: &graph.description,
-        bindings: Bindings::new(context, panics),
+        bindings: Bindings::new(context, panics, !is_plain_chain(graph)),
         nodes: Vec::new(),
         unfreed: Vec::new(),
         allocations: Vec::new(),
@@ -142,6 +142,12 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
         unfreed: lowering.unfreed,
         lease,
     })
+}
+
+fn is_plain_chain(graph: &Graph) -> bool {
+    let may_branch = |work: &Work| matches!(work, Work::Conditional(_) | Work::Segment(_));
+    let mut nodes = graph.description.nodes.iter();
+    graph.schedule.is_sequential && !nodes.any(|node| may_branch(&node.op.work))
 }
 
 struct Lowering<'a> {

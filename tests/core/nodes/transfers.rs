@@ -128,14 +128,21 @@ fn check_fills<T: Pod + PartialEq + Debug + Into<u64>>(gpu: &Gpu, value: T) -> R
         let given = (value.into(), size_of::<T>(), extent);
         assert_eq!((bits, element_bytes, found), given, "{case}");
 
-        run(&graph, 1)?;
         let mut expected = [T::zeroed(); 1300];
         for index in indices([extent[0], extent[1], 1], (start, [pitch, extent[1]])) {
             expected[index] = value;
         }
-        let found = device.to_vec()?;
-        let wrong = (0..1300).find(|&i| found[i] != expected[i]);
-        assert_eq!(wrong.map(|i| (i, found[i])), None, "{case}");
+        // Beside another branch, the fill is the library's kernel and not the driver's.
+        let forked = build(gpu, |g| {
+            g.add(graph.clone()).and_then(|_| g.after(&[])?.empty())
+        })?;
+        for graph in [graph, forked] {
+            device.copy_from_slice(&[T::zeroed(); 1300])?;
+            run(&graph, 1)?;
+            let found = device.to_vec()?;
+            let wrong = (0..1300).find(|&i| found[i] != expected[i]);
+            assert_eq!(wrong.map(|i| (i, found[i])), None, "{case}: {graph}");
+        }
     }
     Ok(())
 }
