@@ -97,6 +97,32 @@ pub enum Error {
     HeadSize { size: usize },
 }
 
+impl Error {
+    /// Whether a kernel has faulted. The context is then lost, and no retry or fallback can work.
+    pub fn is_device_fault(&self) -> bool {
+        match self {
+            Self::Graph(error) => error.is_device_fault(),
+            Self::Candle(error) => is_device_fault(error),
+            _ => false,
+        }
+    }
+}
+
+fn is_device_fault(error: &candle_core::Error) -> bool {
+    use candle_core::Error::{Context, WithBacktrace, WithPath};
+    match error {
+        Context { inner, .. } | WithBacktrace { inner, .. } | WithPath { inner, .. } => {
+            is_device_fault(inner)
+        }
+        #[cfg(feature = "cuda")]
+        candle_core::Error::Cuda(error) => matches!(
+            error.downcast_ref(),
+            Some(candle_core::cuda::CudaError::Cuda(error)) if cuda_graph::Error::from(*error).is_device_fault()
+        ),
+        _ => false,
+    }
+}
+
 /// Lets `?` work on a runner inside another's step.
 impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {

@@ -96,3 +96,7 @@ impl Runner {
         match *self {}
     }
 }
+
+pub(crate) fn admits(_: &cuda_graph::cudarc::driver::CudaStream) -> bool {
+    true
+}

@@ -389,3 +389,29 @@ fn a_graph_with_conditionals_is_cloned_nested_and_instantiated_twice() -> Result
     }
     Ok(())
 }
+
+// while { (inc a, if { inc a }) | (inc b, if { inc b }); (inc a | if { inc b } | while {}) }
+#[test]
+#[ignore = "needs a GPU"]
+fn conditionals_on_the_branches_of_a_loop_body_do_not_hang() -> Result<()> {
+    let gpu = Gpu::new()?;
+    let ([a, b], yes) = (counters(&gpu)?, gpu.int(1)?);
+    let inc = |g: &mut Builder, value: &Buffer<i32>| g.launch(gpu.inc(value)).map(drop);
+    let pass = |g: &mut Builder| {
+        g.fork(|fork| {
+            [&a, &b].into_iter().try_for_each(|value| {
+                fork.branch(|g| {
+                    inc(g, value).and_then(|()| g.if_then(&yes, |g| inc(g, value)).map(drop))
+                })
+            })
+        })?;
+        g.fork(|fork| {
+            fork.branch(|g| inc(g, &a))?;
+            fork.branch(|g| g.if_then(&yes, |g| inc(g, &b)))?;
+            fork.branch(|g| g.while_loop_capped(&yes, 2, |_| Ok(())).map(drop))
+        })
+    };
+    run(&build(&gpu, |g| g.while_loop_capped(&yes, 4, pass))?, 5)?;
+    assert_eq!(values([&a, &b])?, [60, 60]);
+    Ok(())
+}

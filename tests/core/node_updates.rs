@@ -412,8 +412,8 @@ fn a_fill_on_a_branch_switches_off_unless_it_was_captured() -> Result<()> {
     }
 
     let graph = build(&gpu, |g| {
-        // SAFETY: the closure opens its buffer.
         g.if_then(&yes, |g| {
+            // SAFETY: the closure opens its buffer.
             unsafe { g.capture(|s| Ok(s.memset_zeros(&mut b.write(s)?)?)) }.map(drop)
         })
     })?;

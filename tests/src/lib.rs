@@ -13,6 +13,8 @@ mod guides {
     struct Candle;
     #[doc = include_str!("../../docs/core.md")]
     struct Core;
+    #[doc = include_str!("../../docs/decode.md")]
+    struct Decode;
     #[doc = include_str!("../../docs/ndarray.md")]
     struct Ndarray;
 }

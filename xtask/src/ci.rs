@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use xshell::{Cmd, cmd};
 
-use crate::codegen;
 use crate::toolkit::Toolkit;
 use crate::workspace::{self, CANDLE, TESTS, Workspace};
+use crate::{codegen, package};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Step {
@@ -29,6 +29,8 @@ pub enum Step {
     Loom,
     /// Documentation, without warnings
     Doc,
+    /// The README's examples run in another crate, from the packages and by a git URL
+    Package,
     /// The committed bindings are what the headers give (toolkit)
     Bindings,
     /// Every bound symbol is in the stub driver (toolkit)
@@ -112,6 +114,7 @@ impl Checks<'_> {
             Step::Doc => (self.cargo("doc").arg("--no-deps"))
                 .env("RUSTDOCFLAGS", "-Dwarnings")
                 .run()?,
+            Step::Package => package::run(workspace, None)?,
             _ if !self.strict => {
                 return Ok(Outcome::Skipped("needs the CUDA toolkit and --full".into()));
             }

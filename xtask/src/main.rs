@@ -7,6 +7,7 @@ mod codegen;
 mod demo;
 #[path = "../../cuda-graph-candle/examples/embed/download.rs"]
 mod download;
+mod package;
 mod programs;
 mod runner;
 mod toolkit;
@@ -65,6 +66,12 @@ enum Task {
         #[command(flatten)]
         selection: Selection,
     },
+    /// Package the libraries, and run the README's examples from a crate outside the checkout
+    Package {
+        /// With candle's `cuda` feature. Needs the toolkit to build, and a GPU to run
+        #[arg(long)]
+        cuda: bool,
+    },
     /// Generate cuda-graph-sys's bindings from the toolkit's headers
     Codegen {
         /// Write nothing, and fail if the committed bindings differ
@@ -96,6 +103,10 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Bench { from, run } => bench::run(&workspace, from.as_deref(), &run)?,
         Task::Bundle { selection } => {
             bundle::run(&workspace, &selection)?;
+            true
+        }
+        Task::Package { cuda } => {
+            package::run(&workspace, cuda.then(Toolkit::find).transpose()?.as_ref())?;
             true
         }
         Task::Codegen { check } => {

@@ -14,7 +14,7 @@ use std::time::Instant;
 use anyhow::{Context, Error, Result};
 use candle_core::{DType, Device};
 use clap::{Parser, ValueEnum};
-use cuda_graph_candle::decode::{Generator, Llama, Options, Sampling, Stop};
+use cuda_graph_candle::decode::{Generator, GeneratorOptions, Llama, Sampling, Stop};
 
 use crate::checkpoint::Checkpoint;
 
@@ -85,7 +85,7 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let model = Llama::load(&checkpoint.weights(dtype, &device)?, config)?;
 
     let capacity = (prompt.len().saturating_add(args.max_tokens)).min(config.max_positions());
-    let options = Options::default()
+    let options = GeneratorOptions::default()
         .sampling(sampling(args))
         .end_tokens(config.end_tokens())
         .chunk(if device.is_cuda() { 16 } else { 1 });
@@ -123,7 +123,9 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
 }
 
 fn sampling(args: &Args) -> Sampling {
-    let sampling = Sampling::temperature(args.temperature).seed(args.seed);
+    let sampling = Sampling::default()
+        .temperature(args.temperature)
+        .seed(args.seed);
     let sampling = args.top_k.map_or(sampling, |k| sampling.top_k(k));
     args.top_p.map_or(sampling, |p| sampling.top_p(p))
 }
@@ -168,7 +170,7 @@ mod tests {
 
         let model = Llama::load(&weights, &checkpoint.config)?;
         let cache = model.cache(1, prompt.len() + COUNT)?;
-        let mut generator = Generator::new(&device, model, cache, &Options::default())?;
+        let mut generator = Generator::new(&device, model, cache, &GeneratorOptions::default())?;
         let text = generator.generate(&[&prompt], COUNT)?.remove(0);
 
         let config = fs::read(checkpoint.folder.join("config.json"))?;

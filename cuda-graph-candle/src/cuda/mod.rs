@@ -54,6 +54,11 @@ pub(crate) fn keep(tensor: &Tensor) {
         .for_each(recorder::keep);
 }
 
+/// For a launch that passes no hook: whether it may go ahead. Its context must be current.
+pub(crate) fn admits(stream: &cuda_graph::cudarc::driver::CudaStream) -> bool {
+    recorder::submit(Stream::of(stream)) != recorder::Handled::Refused
+}
+
 /// The memory and the device of one [`Graphed`](crate::Graphed), [`Stepper`](crate::Stepper) or
 /// [`Segments`](crate::Segments).
 pub(crate) struct Runner {
@@ -111,7 +116,7 @@ impl Runner {
 
     /// The error for a step whose host code has run, but whose work never will.
     fn spoilt(&self, capture: WatchId, cause: Error) -> Error {
-        if is_device_fault(&cause) {
+        if cause.is_device_fault() {
             return cause;
         }
         zero_survivors(&self.gpu, &[&self.scratch, &self.constants], capture);
@@ -161,10 +166,6 @@ impl Drop for Runner {
         self.wait_until_idle();
         self.trim();
     }
-}
-
-fn is_device_fault(error: &Error) -> bool {
-    matches!(error, Error::Graph(error) if error.is_device_fault())
 }
 
 fn check_stream(stream: &cuda_graph::cudarc::driver::CudaStream, is_exclusive: bool) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Shape, Tensor};
 use cuda_graph::{Call, Fallback, GraphCache, Mode, Slot};
 
+use super::Runner;
 use super::arena::Arena;
 use super::random::Draws;
 use super::recorder::{self, Ending, Purpose, Recorder, Stop};
@@ -14,7 +15,6 @@ use super::recording::{Recording, Sealed, graph_of};
 use super::registry::{Pins, TABLE};
 use super::request::Request;
 use super::transfer::{Job, address_of};
-use super::{Runner, is_device_fault};
 use crate::fingerprint::{Fingerprint, Item};
 use crate::graphed::{Key, Options};
 use crate::pins::{Thing, WatchId};
@@ -141,7 +141,7 @@ impl Runner {
         state.replays += 1;
         match self.launch(&mut slot, request, true) {
             Ok(outputs) => outputs.map(Some),
-            Err(error) if is_device_fault(&error) => Err(error),
+            Err(error) if error.is_device_fault() => Err(error),
             Err(error) => {
                 slot.fall_back(Fallback::Launch(error.to_string()));
                 Ok(None)
@@ -262,7 +262,7 @@ impl Runner {
             Err(lost) => {
                 slot.fall_back(Fallback::Capture(lost.to_string()));
                 // A step that has kept nothing from this attempt can simply be called again.
-                if has_left_tensors || is_device_fault(&lost) {
+                if has_left_tensors || lost.is_device_fault() {
                     Err(self.spoilt(id, lost))
                 } else {
                     Ok(None)

@@ -4,7 +4,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::kernel::{Arg, Gpu, Kernel, Source, aligned};
-use super::{Attention, KvCache};
+use super::{AttentionConfig, KvCache};
 use crate::Result;
 
 /// The most blocks that share one head's positions.
@@ -85,7 +85,7 @@ pub(super) struct Kernels {
 impl Kernels {
     pub(super) fn load(
         gpu: &Gpu,
-        attention: &Attention,
+        attention: &AttentionConfig,
         rows: usize,
         capacity: usize,
         dtype: DType,
@@ -102,6 +102,13 @@ impl Kernels {
             parts: Tensor::zeros((rows, heads, plan.splits, size + 2), DType::F32, device)?,
             arrivals: Tensor::zeros((rows, heads), DType::U32, device)?,
         })
+    }
+
+    /// Launches that overlapped, from two threads, can leave the counts off zero.
+    pub(super) fn reset(&self) -> Result<()> {
+        Ok(self
+            .arrivals
+            .slice_set(&self.arrivals.zeros_like()?, 0, 0)?)
     }
 
     pub(super) fn row(&self, index: usize) -> Result<Self> {
@@ -197,7 +204,7 @@ fn attend_row(
     length: usize,
     qkv: &Tensor,
 ) -> candle_core::Result<Tensor> {
-    let Attention {
+    let AttentionConfig {
         heads,
         kv_heads,
         head_size: size,

@@ -15,7 +15,7 @@ const MAX_CAPACITY: usize = 1 << 24;
 /// The attention layers of a model, as far as its [`KvCache`] has to know them.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Attention {
+pub struct AttentionConfig {
     layers: usize,
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
@@ -23,7 +23,7 @@ pub struct Attention {
     frequencies: Option<Vec<f32>>,
 }
 
-impl Attention {
+impl AttentionConfig {
     /// Each of the `kv_heads` serves an equal run of the query `heads`.
     ///
     /// `head_size` must be a multiple of 16, up to 256.
@@ -86,7 +86,7 @@ impl Attention {
 /// tensor it is a handle: a clone or a [`row`](Self::row) shares the memory.
 #[derive(Clone, Debug)]
 pub struct KvCache {
-    pub(super) attention: Arc<Attention>,
+    pub(super) attention: Arc<AttentionConfig>,
     /// For each layer, keys and values of shape `[rows, kv_heads, capacity, head_size]`.
     pub(super) layers: Vec<[Tensor; 2]>,
     pub(super) positions: Tensor,
@@ -97,7 +97,7 @@ pub struct KvCache {
 impl KvCache {
     /// An empty cache for `rows` sequences of up to `capacity` tokens each.
     pub fn new(
-        attention: &Attention,
+        attention: &AttentionConfig,
         rows: usize,
         capacity: usize,
         dtype: DType,
@@ -157,6 +157,9 @@ impl KvCache {
 
     /// Empties every row. Graphs that use the cache stay valid.
     pub fn reset(&self) -> Result<()> {
+        self.kernels
+            .iter()
+            .try_for_each(attention::Kernels::reset)?;
         let zeros = self.positions.zeros_like()?;
         Ok(self.positions.slice_set(&zeros, 0, 0)?)
     }
@@ -170,7 +173,7 @@ impl KvCache {
         check::within("the layer", layer, 0..=self.layers.len() - 1)?;
         let what = "the queries, keys and values";
         check::placed(what, qkv, self.layers[0][0].dtype(), self.device())?;
-        let Attention {
+        let AttentionConfig {
             heads,
             kv_heads,
             head_size,
@@ -185,6 +188,7 @@ impl KvCache {
             }
         };
         self.check_length(tokens)?;
+        check::indexable("the size of the queries, keys and values", qkv.dims())?;
         match &self.kernels {
             Some(kernels) => kernels.attend(self, layer, qkv),
             None => attention::on_cpu(self, layer, qkv),

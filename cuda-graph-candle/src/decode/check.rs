@@ -35,6 +35,12 @@ pub(super) fn size(what: &'static str, dims: &[usize]) -> Result<()> {
     within(what, elements, 0..=1 << 40)
 }
 
+/// Refuses a tensor that candle's kernels, which index with 32 bits, would overrun or never finish.
+pub(super) fn indexable(what: &'static str, dims: &[usize]) -> Result<()> {
+    let elements = (dims.iter()).fold(1_usize, |n, &dim| n.saturating_mul(dim.max(1)));
+    within(what, elements, 0..=i32::MAX as usize)
+}
+
 pub(super) fn placed(
     what: &'static str,
     tensor: &Tensor,

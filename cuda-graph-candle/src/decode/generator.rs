@@ -19,22 +19,28 @@ pub trait Model {
     fn forward(&self, tokens: &Tensor, cache: &KvCache) -> candle_core::Result<Tensor>;
 }
 
-impl<M: Model + ?Sized> Model for &M {
-    fn forward(&self, tokens: &Tensor, cache: &KvCache) -> candle_core::Result<Tensor> {
-        M::forward(self, tokens, cache)
-    }
+macro_rules! forward_through {
+    ($($pointer:ty),*) => {$(
+        impl<M: Model + ?Sized> Model for $pointer {
+            fn forward(&self, tokens: &Tensor, cache: &KvCache) -> candle_core::Result<Tensor> {
+                M::forward(self, tokens, cache)
+            }
+        }
+    )*};
 }
+
+forward_through!(&M, Box<M>, std::sync::Arc<M>);
 
 /// What a [`Generator`] fixes in its graph. The default is greedy, with no end token.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Options {
+pub struct GeneratorOptions {
     sampling: Sampling,
     end_tokens: Vec<u32>,
     chunk: usize,
 }
 
-impl Default for Options {
+impl Default for GeneratorOptions {
     fn default() -> Self {
         Self {
             sampling: Sampling::greedy(),
@@ -44,7 +50,7 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl GeneratorOptions {
     /// Sets how tokens are chosen.
     pub fn sampling(mut self, sampling: Sampling) -> Self {
         self.sampling = sampling;
@@ -93,7 +99,7 @@ impl<M: Model> Generator<M> {
         device: impl Into<Target>,
         model: M,
         cache: KvCache,
-        options: &Options,
+        options: &GeneratorOptions,
     ) -> Result<Self> {
         let (target, rows) = (device.into(), cache.rows());
         target.check(&cache.positions, || "the cache".into())?;
@@ -106,6 +112,14 @@ impl<M: Model> Generator<M> {
         cache.reset()?;
         let first = Tensor::zeros((rows, 1), DType::U32, cache.device())?;
         let logits = model.forward(&first, &cache)?;
+        // Without `advance` the cache would never fill, and the loop might never end.
+        if let Some(length) = cache.lengths()?.into_iter().find(|&length| length != 1) {
+            return Err(check::invalid(
+                "a row's length after the model's first token",
+                1,
+                length,
+            ));
+        }
         let chunk = options.chunk.min(cache.capacity());
         let step = Step {
             sampler: Sampler::new(options.sampling, rows, logits.dtype(), cache.device())?,

@@ -214,15 +214,25 @@ impl Kernel {
         let driver = Driver::get().map_err(cuda_graph::Error::from)?;
         (self.stream.context().bind_to_thread()).map_err(driver_error)?;
         let function = self.function.cu_function().cast();
-        // SAFETY: the function and the stream are alive, and the rest is the caller's contract.
-        match unsafe {
-            driver.cuLaunchKernelEx(&config, function, places.as_mut_ptr(), ptr::null_mut())
-        } {
-            CUresult::CUDA_SUCCESS => Ok(()),
-            status => Err(Error::Graph(
+        let status = if crate::cuda::admits(&self.stream) {
+            // SAFETY: the function and the stream are alive, and the rest is the caller's contract.
+            unsafe {
+                driver.cuLaunchKernelEx(&config, function, places.as_mut_ptr(), ptr::null_mut())
+            }
+        } else {
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        };
+        if status != CUresult::CUDA_SUCCESS {
+            return Err(Error::Graph(
                 DriverError::new("cuLaunchKernelEx", status).into(),
-            )),
+            ));
         }
+        // cudarc would order other streams by events that this launch has not recorded. Its
+        // tracking is off during a capture.
+        if self.stream.context().is_managing_stream_synchronization() {
+            self.stream.synchronize().map_err(driver_error)?;
+        }
+        Ok(())
     }
 }
 
@@ -257,6 +267,10 @@ mod candle {
         let Storage::Cuda(storage) = &*storage else {
             return None;
         };
+        // An in-place op can swap the storage for one of another type.
+        if candle_core::backend::BackendStorage::dtype(storage) != tensor.dtype() {
+            return None;
+        }
         macro_rules! extent {
             ($($variant:ident)*) => {
                 match &storage.slice {

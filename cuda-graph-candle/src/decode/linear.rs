@@ -90,6 +90,7 @@ impl LinearBuilder {
         }
         check::within("the weights' height", joined, 1..=MAX_WIDTH)?;
         check::within("a weight's width", inputs, 1..=MAX_WIDTH)?;
+        check::indexable("the size of the weights", &[joined, inputs])?;
         if !inputs.is_multiple_of(8) {
             let expected = "a multiple of 8";
             return Err(check::invalid("a weight's width", expected, inputs));
@@ -178,6 +179,8 @@ impl Linear {
     /// Uses the weights as an embedding table: takes `u32` tokens of any shape to `[.., inputs]`.
     ///
     /// A token that has no row gets NaN, where candle's `index_select` would end the CUDA context.
+    ///
+    /// Only the weights take part: not the norm, the biases or the gate.
     pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
         check::placed("the tokens", tokens, DType::U32, self.device())?;
         let shape = [tokens.dims(), &[self.inputs]].concat();
@@ -225,8 +228,10 @@ impl Linear {
         };
         let shape = [leading, &[self.outputs]].concat();
         check::size("the size of the output", &shape)?;
+        check::indexable("the size of the input", x.dims())?;
         let rows = leading.iter().product();
         check::within("the number of rows", rows, 1..=MAX_WIDTH)?;
+        check::indexable("the size of the products", &[rows, self.weights.dim(0)?])?;
         if let Some(residual) = residual {
             check::placed("the residual", residual, self.dtype, self.device())?;
             check::shaped("the residual", residual, &shape)?;

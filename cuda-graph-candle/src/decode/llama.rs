@@ -6,7 +6,7 @@ use candle_core::{DType, Device, IndexOp, Tensor};
 use candle_nn::VarBuilder;
 use serde::Deserialize;
 
-use super::{Attention, KvCache, Linear, Model, check};
+use super::{AttentionConfig, KvCache, Linear, Model, check};
 use crate::Result;
 
 /// A Llama's `config.json`, to be read with serde. [`Llama::load`] checks it.
@@ -89,11 +89,11 @@ impl LlamaConfig {
         check::within("`vocab_size`", self.vocab_size, 1..=1 << 23)
     }
 
-    fn attention(&self) -> Result<Attention> {
+    fn attention(&self) -> Result<AttentionConfig> {
         let heads = self.num_attention_heads;
         let size = (self.head_dim).unwrap_or(self.hidden_size / heads.max(1));
         let kv_heads = self.num_key_value_heads.unwrap_or(heads);
-        let attention = Attention::new(self.num_hidden_layers, heads, kv_heads, size);
+        let attention = AttentionConfig::new(self.num_hidden_layers, heads, kv_heads, size);
         attention.check()?;
 
         let rope = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref());
@@ -138,7 +138,7 @@ pub struct Llama {
     embeddings: Linear,
     layers: Vec<Layer>,
     head: Linear,
-    attention: Attention,
+    attention: AttentionConfig,
     max_positions: usize,
     dtype: DType,
     device: Device,
@@ -206,7 +206,11 @@ struct Layer {
 }
 
 impl Layer {
-    fn load(weights: &VarBuilder, config: &LlamaConfig, attention: &Attention) -> Result<Self> {
+    fn load(
+        weights: &VarBuilder,
+        config: &LlamaConfig,
+        attention: &AttentionConfig,
+    ) -> Result<Self> {
         let (hidden, inner) = (config.hidden_size, config.intermediate_size);
         let queries = attention.heads * attention.head_size;
         let keys = attention.kv_heads * attention.head_size;

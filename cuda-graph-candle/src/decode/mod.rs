@@ -3,7 +3,7 @@
 //! ```no_run
 //! use candle_core::{DType, Device};
 //! use candle_nn::VarBuilder;
-//! use cuda_graph_candle::decode::{Generator, Llama, LlamaConfig, Options};
+//! use cuda_graph_candle::decode::{Generator, Llama, LlamaConfig, GeneratorOptions};
 //!
 //! cuda_graph_candle::install_hooks!();
 //!
@@ -14,7 +14,7 @@
 //! let weights = VarBuilder::from_buffered_safetensors(file, DType::BF16, &device)?;
 //! let model = Llama::load(&weights, &config)?;
 //!
-//! let options = Options::default().end_tokens(config.end_tokens());
+//! let options = GeneratorOptions::default().end_tokens(config.end_tokens());
 //! let mut generator = Generator::new(&device, &model, model.cache(1, 2048)?, &options)?;
 //! generator.start(&[[1, 4093, 198]], 200)?;
 //! while let Some(chunk) = generator.next_chunk()? {
@@ -42,13 +42,9 @@ mod llama;
 mod progress;
 mod sampler;
 
-pub use self::cache::{Attention, KvCache};
-pub use self::generator::{Generator, Model, Options};
+pub use self::cache::{AttentionConfig, KvCache};
+pub use self::generator::{Generator, GeneratorOptions, Model};
 pub use self::linear::{Linear, LinearBuilder};
 pub use self::llama::{Llama, LlamaConfig};
 pub use self::progress::Stop;
 pub use self::sampler::{Sampler, Sampling};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/decode.md")]
-struct Guide;

@@ -32,11 +32,9 @@ impl Sampling {
     }
 
     /// Draws from the softmax of the logits over `temperature`. Zero is greedy.
-    pub fn temperature(temperature: f32) -> Self {
-        Self {
-            temperature,
-            ..Self::default()
-        }
+    pub fn temperature(mut self, temperature: f32) -> Self {
+        self.temperature = temperature;
+        self
     }
 
     /// Keeps the `k` likeliest tokens.
@@ -143,6 +141,7 @@ impl Sampler {
             }
         };
         check::within("the vocabulary", vocabulary, 1..=MAX_VOCABULARY)?;
+        check::indexable("the size of the logits", logits.dims())?;
         check::placed("the tokens", tokens, DType::U32, device)?;
         check::shaped("the tokens", tokens, &[rows, 1])?;
         match &self.kernels {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{Description, Kind, Op, Site};
-use crate::driver::Outline;
 use crate::error::unnamed;
 use crate::{Error, Problem, Refusal, Result};
 
@@ -15,11 +14,7 @@ impl Description {
             return Err(Refusal::Programmatic.of(self.name(site)));
         }
         if form.kind == Kind::Fill && site.part.is_some() {
-            let segment = self.sole_segment().and_then(|node| node.op.recording());
-            let outline = segment.map(|segment| segment.outline()).transpose()?;
-            if !outline.is_some_and(Outline::is_chain) {
-                return Err(Refusal::CapturedFill.of(self.name(site)));
-            }
+            return Err(Refusal::CapturedFill.of(self.name(site)));
         }
         Ok(())
     }

@@ -201,7 +201,7 @@ impl Op {
             Work::Copy | Work::Fill { .. } if self.accesses[0].footprint.is_empty() => {
                 Form::of(Kind::Empty)
             }
-            // Its fills stop at 4 bytes.
+            // It could not replace a captured fill, since the driver's stop at 4 bytes.
             Work::Fill {
                 element_bytes: 8, ..
             } => Form::of(Kind::Kernel),

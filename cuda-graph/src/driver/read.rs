@@ -242,17 +242,6 @@ pub(crate) struct Outline {
     pub(crate) details: Vec<u64>,
 }
 
-impl Outline {
-    pub(crate) fn is_chain(&self) -> bool {
-        let edges = self.edges.iter().map(|&(from, to, _)| (from, to));
-        edges.eq((1..self.forms.len()).map(|to| (to - 1, to)))
-            && !self
-                .forms
-                .iter()
-                .any(|form| matches!(form.kind, Kind::Conditional | Kind::CapturedChild))
-    }
-}
-
 pub(crate) fn outline(graph: GraphRef<'_>) -> Result<Outline> {
     let nodes = NodeRef::all(graph)?;
     let mut outline = Outline::default();

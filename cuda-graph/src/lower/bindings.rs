@@ -18,8 +18,6 @@ use crate::{Access, Problem, Result};
 pub(crate) struct Bindings {
     pub(super) context: Arc<Context>,
     pub(super) panics: Panics,
-    /// Disabling one of the driver's fills is safe only in a plain chain.
-    fills_are_kernels: bool,
     /// By the scope that allocates it, since a child that is added twice has the same serials.
     pub(super) temporaries: FxHashMap<(Scope, u64), u64>,
     /// The driver's handle for each conditional node.
@@ -30,11 +28,10 @@ pub(crate) struct Bindings {
 }
 
 impl Bindings {
-    pub(super) fn new(context: &Arc<Context>, panics: &Panics, fills_are_kernels: bool) -> Self {
+    pub(super) fn new(context: &Arc<Context>, panics: &Panics) -> Self {
         Self {
             context: context.clone(),
             panics: panics.clone(),
-            fills_are_kernels,
             temporaries: FxHashMap::default(),
             conditions: FxHashMap::default(),
             scratch: Vec::new(),
@@ -114,11 +111,12 @@ impl Bindings {
                 element_bytes,
             } => {
                 let (start, footprint) = (address(&op.accesses[0])?, &op.accesses[0].footprint);
-                match element_bytes {
-                    _ if element_bytes == 8 || (self.fills_are_kernels && site.part.is_none()) => {
-                        (self.context.builtins()?).fill(start, footprint, value, element_bytes)
-                    }
-                    _ => NodeParams::Fill(CUDA_MEMSET_NODE_PARAMS {
+                // Disabling one of the driver's fills corrupts the nodes around it. So it is used
+                // only to replace a captured one, which cannot be disabled.
+                if site.part.is_none() || element_bytes == 8 {
+                    (self.context.builtins()?).fill(start, footprint, value, element_bytes)
+                } else {
+                    NodeParams::Fill(CUDA_MEMSET_NODE_PARAMS {
                         dst: start,
                         pitch: if footprint.is_one_row() {
                             0
@@ -129,7 +127,7 @@ impl Bindings {
                         elementSize: element_bytes as u32,
                         width: footprint.width / element_bytes,
                         height: footprint.height,
-                    }),
+                    })
                 }
             }
             Work::Callback(run) => {

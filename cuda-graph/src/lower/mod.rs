@@ -105,7 +105,7 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
     let mut lowering = Lowering {
         graph,
         description: &graph.description,
-        bindings: Bindings::new(context, panics, !is_plain_chain(graph)),
+        bindings: Bindings::new(context, panics),
         nodes: Vec::new(),
         unfreed: Vec::new(),
         allocations: Vec::new(),
@@ -121,7 +121,7 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
         None => {
             lowering.nodes = vec![Handle(ptr::null_mut()); graph.description.nodes.len()];
             let root = SharedGraph::new(Deferred::new(RawGraph::new(context.cudarc())?));
-            root.with(|root| lowering.scope(root, None, &[]))?;
+            root.with(|root| lowering.scope(root, None, &[], false))?;
             root
         }
     };
@@ -144,12 +144,6 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
     })
 }
 
-fn is_plain_chain(graph: &Graph) -> bool {
-    let may_branch = |work: &Work| matches!(work, Work::Conditional(_) | Work::Segment(_));
-    let mut nodes = graph.description.nodes.iter();
-    graph.schedule.is_sequential && !nodes.any(|node| may_branch(&node.op.work))
-}
-
 struct Lowering<'a> {
     graph: &'a Graph,
     description: &'a Description,
@@ -167,24 +161,33 @@ impl Lowering<'_> {
         graph: GraphRef<'_>,
         scope: Scope,
         entry: &[NodeHandle],
+        as_chain: bool,
     ) -> Result<Vec<NodeHandle>> {
         let (description, order) = (self.description, self.graph.schedule.order(scope));
         let mut after = Vec::new();
-        for &index in order {
+        for (position, &index) in order.iter().enumerate() {
             let earlier = &description.nodes[index].after;
             let in_full = earlier
                 .iter()
                 .filter(|&&from| !description.is_programmatic(from, index));
             after.clear();
-            after.extend(in_full.map(|&from| self.nodes[from]));
-            if earlier.is_empty() {
-                after.extend(entry);
+            let starts_early =
+                |from| earlier.contains(from) && description.is_programmatic(*from, index);
+            match order[..position].last() {
+                Some(previous) if as_chain && !starts_early(previous) => {
+                    after.push(self.nodes[*previous])
+                }
+                _ if earlier.is_empty() => after.extend(entry),
+                _ => after.extend(in_full.map(|&from| self.nodes[from])),
             }
-            self.nodes[index] = (self.node(graph, index, &after))
+            self.nodes[index] = (self.node(graph, index, &after, as_chain))
                 .map_err(|error| blame(error, || description.name(index)))?;
         }
         if scope.is_none() {
             return Ok(Vec::new());
+        }
+        if as_chain {
+            return Ok(Vec::from_iter(order.last().map(|&index| self.nodes[index])));
         }
         let followed: rustc_hash::FxHashSet<_> = order
             .iter()
@@ -194,11 +197,24 @@ impl Lowering<'_> {
         Ok(last.map(|&index| self.nodes[index]).collect())
     }
 
+    /// Whether there is a conditional among the nodes of `scope`, or of its children.
+    fn holds_conditional(&self, scope: Scope) -> bool {
+        let order = self.graph.schedule.order(scope);
+        order
+            .iter()
+            .any(|&index| match self.description.nodes[index].op.work {
+                Work::Conditional(_) => true,
+                Work::Child => self.holds_conditional(Some((index, 0))),
+                _ => false,
+            })
+    }
+
     fn node(
         &mut self,
         graph: GraphRef<'_>,
         index: usize,
         after: &[NodeHandle],
+        as_chain: bool,
     ) -> Result<NodeHandle> {
         let description = self.description;
         let node = &description.nodes[index];
@@ -207,7 +223,7 @@ impl Lowering<'_> {
                 let entry = (!after.is_empty())
                     .then(|| join(graph, after))
                     .transpose()?;
-                match &self.scope(graph, Some((index, 0)), entry.as_slice())?[..] {
+                match &self.scope(graph, Some((index, 0)), entry.as_slice(), as_chain)?[..] {
                     // It needs a node of its own, or a follower could wait for `entry` twice.
                     [] => add(graph, entry.as_slice(), &NodeParams::Empty),
                     last => join(graph, last),
@@ -303,7 +319,9 @@ impl Lowering<'_> {
             unsafe { graph.add_conditional(&[armed], setter.condition, kind, control.bodies()) }?;
 
         for (number, body) in bodies.into_iter().enumerate() {
-            let last = self.scope(body, Some((index, number)), &[])?;
+            let scope = Some((index, number));
+            // The device can hang in a body that has both branches and a conditional.
+            let last = self.scope(body, scope, &[], self.holds_conditional(scope))?;
             let closing = match control {
                 Control::While { .. } => self.end_of_pass(index, setter),
                 // An empty body hangs drivers before 12.8.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::{DType, Device, IndexOp, Tensor};
 use cuda_graph_candle::Error;
-use cuda_graph_candle::decode::{Attention, KvCache};
+use cuda_graph_candle::decode::{AttentionConfig, KvCache};
 use cuda_graph_tests::models::noise;
 
 use super::{assert_refused, ensure_close, values};
@@ -14,9 +14,9 @@ on_each_device!(
     mistakes_are_errors,
 );
 
-fn attention(heads: usize, kv_heads: usize, size: usize) -> Attention {
+fn attention(heads: usize, kv_heads: usize, size: usize) -> AttentionConfig {
     let frequencies = (0..size / 2).map(|pair| 0.7_f32.powi(pair as i32));
-    Attention::new(2, heads, kv_heads, size).rotary(frequencies)
+    AttentionConfig::new(2, heads, kv_heads, size).rotary(frequencies)
 }
 
 fn feed(cache: &KvCache, qkv: &Tensor) -> Result<Tensor> {

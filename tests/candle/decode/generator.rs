@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::Error;
 use cuda_graph_candle::decode::{
-    Generator, KvCache, Llama, Model, Options, Sampler, Sampling, Stop,
+    Generator, GeneratorOptions, KvCache, Llama, Model, Sampler, Sampling, Stop,
 };
 use cuda_graph_tests::models::{configs, weights};
 
@@ -27,11 +27,15 @@ fn llama(dtype: DType, device: &Device) -> Result<Llama> {
 
 /// Random weights would repeat themselves if the choice were greedy.
 fn sampling() -> Sampling {
-    Sampling::temperature(1.0).top_k(100).top_p(0.9).seed(7)
+    Sampling::default()
+        .temperature(1.0)
+        .top_k(100)
+        .top_p(0.9)
+        .seed(7)
 }
 
-fn options() -> Options {
-    Options::default().sampling(sampling())
+fn options() -> GeneratorOptions {
+    GeneratorOptions::default().sampling(sampling())
 }
 
 fn host_loop(model: &Llama, count: usize, device: &Device) -> Result<Vec<Vec<u32>>> {
@@ -169,7 +173,7 @@ fn bad_prompts_are_errors_that_leave_the_text_running(device: &Device) -> Result
     let new = |options| Generator::new(device, &model, model.cache(1, 8)?, &options);
     assert_refused(new(options().chunk(0)), "the chunk");
     assert_refused(
-        new(options().sampling(Sampling::temperature(-1.0))),
+        new(options().sampling(Sampling::default().temperature(-1.0))),
         "temperature",
     );
 

@@ -33,7 +33,7 @@ fn draws_follow_the_distribution(device: &Device) -> Result<()> {
     for (index, logit) in LOGITS.into_iter().enumerate() {
         row[index * spacing] = logit;
     }
-    let at = Sampling::temperature;
+    let at = |temperature| Sampling::default().temperature(temperature);
     let cases = [
         (1.0, at(1.0), 8),
         (2.0, at(2.0), 8),
@@ -101,7 +101,7 @@ fn odd_logits_give_a_token_of_the_vocabulary(device: &Device) -> Result<()> {
     ];
     let logits = Tensor::new(&logits, device)?;
     for temperature in [1e-30, 1.0, 1e6] {
-        let plain = Sampling::temperature(temperature);
+        let plain = Sampling::default().temperature(temperature);
         for sampling in [plain, plain.top_k(2).top_p(1e-30), plain.top_k(usize::MAX)] {
             let sampler = Sampler::new(sampling, 4, DType::F32, device)?;
             assert_eq!(draw(&sampler, &logits)?, [0, 0, 1, 2], "{sampling:?}");
@@ -112,7 +112,12 @@ fn odd_logits_give_a_token_of_the_vocabulary(device: &Device) -> Result<()> {
 
 fn a_seed_repeats_its_draws(device: &Device) -> Result<()> {
     let logits = Tensor::zeros((2, 3000), DType::F32, device)?;
-    let sampler = Sampler::new(Sampling::temperature(1.0).seed(5), 2, DType::F32, device)?;
+    let sampler = Sampler::new(
+        Sampling::default().temperature(1.0).seed(5),
+        2,
+        DType::F32,
+        device,
+    )?;
     let two = || anyhow::Ok([draw(&sampler, &logits)?, draw(&sampler, &logits)?]);
     let first = two()?;
     assert!(
@@ -129,12 +134,15 @@ fn a_seed_repeats_its_draws(device: &Device) -> Result<()> {
 fn mistakes_are_errors(device: &Device) -> Result<()> {
     let new = |sampling| Sampler::new(sampling, 2, DType::F32, device);
     for bad in [-1.0, f32::NAN, f32::INFINITY] {
-        assert_refused(new(Sampling::temperature(bad)), "the temperature");
+        assert_refused(new(Sampling::default().temperature(bad)), "the temperature");
     }
     for bad in [0.0, 1.5, f32::NAN] {
-        assert_refused(new(Sampling::temperature(1.0).top_p(bad)), "top-p");
+        assert_refused(
+            new(Sampling::default().temperature(1.0).top_p(bad)),
+            "top-p",
+        );
     }
-    assert_refused(new(Sampling::temperature(1.0).top_k(0)), "top-k");
+    assert_refused(new(Sampling::default().temperature(1.0).top_k(0)), "top-k");
 
     let sampler = new(Sampling::greedy())?;
     let logits = Tensor::zeros((2, 5), DType::F32, device)?;
@@ -148,7 +156,10 @@ fn mistakes_are_errors(device: &Device) -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_gpu_draws_what_the_cpu_draws_from_a_large_vocabulary() -> Result<()> {
-    let (device, plain) = (crate::support::gpu()?, Sampling::temperature(0.8).seed(3));
+    let (device, plain) = (
+        crate::support::gpu()?,
+        Sampling::default().temperature(0.8).seed(3),
+    );
     for dtype in FLOATS {
         let noise = cuda_graph_tests::models::noise(0, (2, 128_256), dtype, &Device::Cpu)?;
         let logits = (noise.sqr()? * noise)?;

@@ -132,17 +132,10 @@ fn check_fills<T: Pod + PartialEq + Debug + Into<u64>>(gpu: &Gpu, value: T) -> R
         for index in indices([extent[0], extent[1], 1], (start, [pitch, extent[1]])) {
             expected[index] = value;
         }
-        // Beside another branch, the fill is the library's kernel and not the driver's.
-        let forked = build(gpu, |g| {
-            g.add(graph.clone()).and_then(|_| g.after(&[])?.empty())
-        })?;
-        for graph in [graph, forked] {
-            device.copy_from_slice(&[T::zeroed(); 1300])?;
-            run(&graph, 1)?;
-            let found = device.to_vec()?;
-            let wrong = (0..1300).find(|&i| found[i] != expected[i]);
-            assert_eq!(wrong.map(|i| (i, found[i])), None, "{case}: {graph}");
-        }
+        run(&graph, 1)?;
+        let found = device.to_vec()?;
+        let wrong = (0..1300).find(|&i| found[i] != expected[i]);
+        assert_eq!(wrong.map(|i| (i, found[i])), None, "{case}");
     }
     Ok(())
 }
@@ -156,7 +149,7 @@ fn fills_of_every_element_size_read_back_and_set_exactly_their_rows() -> Result<
     check_fills(&gpu, 0xa1b2_c3d4_u32)?;
     check_fills(&gpu, 0xa1b2_c3d4_e5f6_0718_u64)?;
 
-    // More elements, and more rows, than one grid of the 8-byte kernel has threads for.
+    // More elements, and more rows, than one grid of the kernel has threads for.
     let len = (1 << 20) + 5000;
     let long = Buffer::<f64>::zeros(&gpu.stream, len)?;
     let graph = build(&gpu, |g| {

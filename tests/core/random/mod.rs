@@ -15,7 +15,7 @@ pub use self::player::Stage;
 use self::script::{Action, Script};
 use crate::support::{allocated_bytes, memory_returns_to};
 
-const SEEDS: Range<u64> = 0..48;
+const SEEDS: Range<u64> = 0..100;
 
 #[test]
 #[ignore = "needs a GPU"]

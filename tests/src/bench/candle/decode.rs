@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_transformers::models::llama::Config;
 use cuda_graph_candle::Graphed;
-use cuda_graph_candle::decode::{Generator, Linear, Llama, Options};
+use cuda_graph_candle::decode::{Generator, GeneratorOptions, Linear, Llama};
 
 use crate::bench::{Measurement, Plan, Variant};
 use crate::models::{configs, noise, tokens, weights};
@@ -22,7 +22,7 @@ pub(super) fn llama(config: &Config, rows: usize, capacity: usize) -> Result<Vec
     let prompts = tokens(0, shape, config.vocab_size, &Device::Cpu)?.to_vec2::<u32>()?;
 
     let generator = |has_graph| -> Result<_> {
-        let (cache, options) = (model.cache(rows, capacity)?, Options::default());
+        let (cache, options) = (model.cache(rows, capacity)?, GeneratorOptions::default());
         let mut generator = Generator::new(&device, &model, cache, &options.chunk(TOKENS))?;
         generator.set_enabled(has_graph);
         Ok(RefCell::new(generator))
