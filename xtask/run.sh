@@ -16,7 +16,7 @@ usage: run.sh {test|bench|sanitize|demo} [FILTER] --out DIR [OPTIONS]
 
   FILTER          comma-separated substrings of test or case names
   --out DIR       the folder for the result files
-  --jobs N        tests that run at once (default: half the cores, at most 8)
+  --jobs N        tests that run at once (default: half the cores, at most 8; for sanitize 1)
   --time-limit S  seconds for each process (default: test 60, sanitize 180, bench 300, demo 120)
   --show-output   keep the output of passing tests too
   --no-peers      leave the Python peers out of bench
@@ -35,7 +35,8 @@ parse_arguments() {
   ((jobs <= 8)) || jobs=8
   case $suite in
     test) limit=60 ;;
-    sanitize) limit=180 ;;
+    # memcheck faults in conditional nodes while another process uses the GPU.
+    sanitize) limit=180 jobs=1 ;;
     bench) limit=300 ;;
     demo) limit=120 ;;
     *) usage "name a suite first" ;;
@@ -246,8 +247,7 @@ test_suite() {
   if [[ $suite == sanitize ]]; then
     command -v compute-sanitizer >/dev/null || die "compute-sanitizer is not on the PATH"
     # Tests provoke driver errors on purpose, so only bad memory accesses count.
-    # Unless launches block, memcheck does not know of new pool memory inside a conditional body,
-    # and faults on it.
+    # Blocking launches make its false faults in conditional nodes rarer.
     wrapper=(env CUDA_LAUNCH_BLOCKING=1 compute-sanitizer --tool memcheck --error-exitcode 99 --report-api-errors no
       --target-processes all --launch-timeout "$limit")
     start_report sanitize.txt

@@ -1,4 +1,4 @@
-use cuda_graph::{Builder, Callback, HostGuard};
+use cuda_graph::{Builder, Callback, HostGuardMut};
 
 fn callback(local: i32) -> Callback {
     Callback::new(|| println!("{local}"))
@@ -8,10 +8,10 @@ fn kept_value(g: &mut Builder, local: i32) {
     g.keep(&local);
 }
 
-fn host_memory(guard: HostGuard<f32>) -> f32 {
-    let elements = &guard[..];
+fn host_memory(mut guard: HostGuardMut<f32>) -> f32 {
+    let elements = guard.cells();
     drop(guard);
-    elements[0]
+    elements[0].get()
 }
 
 fn main() {}
