@@ -36,7 +36,7 @@ const PANELS: &[Panel] = &[
 
 const WIDTH: usize = 640;
 const ROW: usize = 22;
-const BAR_START: f64 = 170.0;
+const BAR_START: f64 = 185.0;
 const LONGEST_BAR: f64 = 380.0;
 
 /// Leaves out what was not measured. Each panel has a scale of its own.
