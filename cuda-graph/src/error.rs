@@ -338,8 +338,6 @@ pub enum Refusal {
     CapturedCallback,
     #[error("a programmatic kernel cannot be disabled, since later nodes rely on its wait")]
     Programmatic,
-    #[error("the driver cannot disable a captured fill reliably: add it with `Builder::fill`")]
-    CapturedFill,
     #[error("its segment is locked, and can only be replaced as a whole")]
     Locked,
 }

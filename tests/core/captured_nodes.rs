@@ -11,7 +11,7 @@ use cuda_graph::sys::{
     CUDA_MEMCPY3D, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUmemorytype,
 };
 use cuda_graph::{
-    BoxError, Buffer, Callback, Graph, GraphMemory, Kernel, Memcpy, Parameters, RecordEvent,
+    BoxError, Buffer, Callback, Fill, Graph, GraphMemory, Kernel, Memcpy, Parameters, RecordEvent,
     WaitEvent,
 };
 use cuda_graph_tests::driver_call;
@@ -246,7 +246,7 @@ fn event_nodes_wait_record_and_take_other_events() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn kernels_and_copies_switch_twice_over_and_a_kernel_takes_a_new_shape() -> Result<()> {
+fn kernels_copies_and_fills_switch_twice_over_and_a_kernel_takes_a_new_shape() -> Result<()> {
     let gpu = Gpu::new()?;
     let ([a, b, c], five) = (counters(&gpu)?, gpu.int(5)?);
     // SAFETY: the closure opens its buffers, and `gpu` outlives the launches.
@@ -261,13 +261,14 @@ fn kernels_and_copies_switch_twice_over_and_a_kernel_takes_a_new_shape() -> Resu
     for on in [false, false, true, true] {
         executable.set_enabled(kernel, on)?;
         executable.set_enabled(first::<Memcpy>(&graph)?, on)?;
+        executable.set_enabled(first::<Fill>(&graph)?, on)?;
         for buffer in [&a, &b, &c] {
             buffer.copy_from_slice(&[9])?;
         }
         executable.launch()?;
         assert_eq!(
             values([&a, &b, &c])?,
-            if on { [10, 5, 0] } else { [9, 9, 0] }
+            if on { [10, 5, 0] } else { [9, 9, 9] }
         );
     }
 

@@ -1,5 +1,6 @@
 //! Changing and switching off single nodes of an executable.
 
+mod captured_fills;
 mod lifetimes;
 
 use std::sync::Arc;
@@ -391,7 +392,7 @@ fn a_refused_node_update_changes_nothing_and_releases_what_it_brought() -> Resul
 //   if { inc a }
 #[test]
 #[ignore = "needs a GPU"]
-fn a_fill_on_a_branch_switches_off_unless_it_was_captured() -> Result<()> {
+fn a_fill_on_a_branch_switches_off() -> Result<()> {
     let gpu = Gpu::new()?;
     let (a, b, yes) = (gpu.int(0)?, gpu.int(0)?, gpu.int(1)?);
     let mut g = Graph::builder(&gpu.stream);
@@ -410,16 +411,5 @@ fn a_fill_on_a_branch_switches_off_unless_it_was_captured() -> Result<()> {
         run(&mut executable)?;
         assert_eq!(values([&a, &b])?, expected);
     }
-
-    let graph = build(&gpu, |g| {
-        g.if_then(&yes, |g| {
-            // SAFETY: the closure opens its buffer.
-            unsafe { g.capture(|s| Ok(s.memset_zeros(&mut b.write(s)?)?)) }.map(drop)
-        })
-    })?;
-    let refused = graph
-        .instantiate()?
-        .set_enabled(first::<Fill>(&graph)?, false);
-    assert_eq!(refusal(refused)?.1, Refusal::CapturedFill);
     Ok(())
 }

@@ -9,12 +9,8 @@ use crate::{Error, Problem, Refusal, Result};
 impl Description {
     /// Refuses a node that must not be disabled.
     pub(crate) fn admit_disabling(&self, site: Site) -> Result<()> {
-        let form = self.form(site)?;
-        if form.attributes.programmatic {
+        if self.form(site)?.attributes.programmatic {
             return Err(Refusal::Programmatic.of(self.name(site)));
-        }
-        if form.kind == Kind::Fill && site.part.is_some() {
-            return Err(Refusal::CapturedFill.of(self.name(site)));
         }
         Ok(())
     }

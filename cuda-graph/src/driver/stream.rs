@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use cuda_graph_sys::{
     CUevent_flags, CUevent_st, CUgraph, CUresult, CUstream, CUstream_flags, CUstream_st,
@@ -15,6 +15,9 @@ use crate::Result;
 
 const LEGACY_STREAMS: [usize; 2] = [0, 1];
 const PER_THREAD_STREAM: usize = 2;
+
+/// Asking about a stream while another thread begins or ends its capture can crash the driver.
+static CAPTURE_STATE: RwLock<()> = RwLock::new(());
 
 /// A borrowed stream. Its context must be current whenever a method is called.
 #[derive(Clone, Copy)]
@@ -80,6 +83,7 @@ impl<'a> StreamRef<'a> {
     fn capture(self) -> Result<Option<(u64, CUgraph)>> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut graph) = (0, ptr::null_mut());
+        let _steady = CAPTURE_STATE.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive, and the outputs left null are optional.
         unsafe {
             call!(cuStreamGetCaptureInfo_v3(
@@ -101,12 +105,14 @@ impl<'a> StreamRef<'a> {
 
     pub(crate) fn begin_capture(self) -> Result<()> {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let _alone = CAPTURE_STATE.write().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamBeginCapture_v2(self.0, mode)) }
     }
 
     pub(crate) fn end_capture(self, context: &Arc<CudaContext>) -> Result<RawGraph> {
         let mut graph = ptr::null_mut();
+        let _alone = CAPTURE_STATE.write().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive, and on success the graph is ours alone.
         unsafe {
             call!(cuStreamEndCapture(self.0, &mut graph))?;

@@ -1,10 +1,11 @@
-//! Executables: instantiation, launch and waiting. Updates are in `set` and `update`.
+//! Executables: instantiation, launch and waiting. Changes are in `set`, `switch` and `update`.
 #![allow(unsafe_code)]
 
 mod compare;
 mod completion;
 mod options;
 mod set;
+mod switch;
 mod update;
 mod version;
 
@@ -20,6 +21,7 @@ use crate::describe::Site;
 use crate::driver::{ContextId, NodeHandle, RawExecutable, Rejection, StreamRef};
 use crate::error::blame;
 use crate::lower::{Panics, Source, lower};
+use crate::memory::Allocation;
 use crate::order::{Claims, Lane, Mark, Position};
 use crate::own::{Activity, Anchored, Deferred, Fence, ReclaimOnDrop, Retirement};
 use crate::{Error, Graph, Problem, Result};
@@ -41,6 +43,8 @@ pub struct Executable {
     /// One entry for each earlier version that the driver holds for launches in flight.
     old_versions: Retirement<Mark, (), ()>,
     disabled: BTreeSet<Site>,
+    /// Disabled fills that an update has put back to work. Nothing is launched while there are any.
+    undiverted: BTreeSet<Site>,
     options: InstantiateOptions,
     panics: Panics,
     /// The lane of the latest launch, kept to save looking it up.
@@ -55,6 +59,8 @@ struct Instance {
     raw: Deferred<RawExecutable>,
     source: Source,
     captured_nodes: FxHashMap<usize, Vec<NodeHandle>>,
+    /// What disabled fills write to, with the size of each.
+    sinks: Vec<(Arc<Allocation>, usize)>,
 }
 
 impl Instance {
@@ -66,7 +72,7 @@ impl Instance {
         let _span =
             tracing::debug_span!("instantiate", nodes = graph.description.nodes.len()).entered();
         Activity::allow_eager()?;
-        crate::reclaim();
+        crate::own::drain();
         if let Some(index) = graph
             .description
             .first_unfreed()
@@ -97,6 +103,7 @@ impl Instance {
             raw: Deferred::new(raw),
             source,
             captured_nodes: FxHashMap::default(),
+            sinks: Vec::new(),
         };
         Ok((Anchored::new(instance), version))
     }
@@ -129,6 +136,7 @@ impl Graph {
             version,
             old_versions: Retirement::default(),
             disabled: BTreeSet::new(),
+            undiverted: BTreeSet::new(),
             options,
             panics,
             lane: self.home.lane().clone(),
@@ -165,8 +173,9 @@ impl Executable {
     fn launch_on_lane(&mut self) -> Result<()> {
         let _span = tracing::trace_span!("launch").entered();
         Activity::allow_eager()?;
+        self.lane.context().bind()?;
+        self.divert_fills()?;
         let (lane, raw) = (&self.lane, &mut self.instance.raw);
-        lane.context().bind()?;
         // The driver would refuse too, but spoil the capture in doing so.
         StreamRef::of(lane.stream()).require_eager()?;
         let has_released = self.version.retired.sweep();
@@ -182,7 +191,7 @@ impl Executable {
         self.version.note_use();
         self.version.note_launch();
         if has_released {
-            crate::reclaim();
+            crate::own::drain();
         }
         Ok(())
     }
@@ -192,7 +201,7 @@ impl Executable {
         Activity::allow_eager()?;
         self.claims.last().as_ref().map_or(Ok(()), Fence::wait)?;
         self.version.retired.sweep();
-        crate::reclaim();
+        crate::own::drain();
         self.panics.report()
     }
 
@@ -209,6 +218,7 @@ impl Executable {
         Activity::allow_eager()?;
         let lane = self.version.graph.home.lane().here();
         lane.context().bind()?;
+        self.divert_fills()?;
         lane.call(|stream| {
             stream
                 .require_eager()

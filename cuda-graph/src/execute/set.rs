@@ -7,15 +7,15 @@ use cuda_graph_sys::CUresult;
 
 use super::{Executable, Instance};
 use crate::describe::{Description, Kind, Op, Site, check_accesses};
-use crate::driver::{NodeHandle, RawExecutable};
+use crate::driver::{NodeHandle, NodeParams, RawExecutable};
 use crate::error::blame;
 use crate::operation::Functions;
 use crate::own::{Activity, MAX_SUPERSEDED};
-use crate::{Access, Error, Graph, Node, Operation, Refusal, Result, Switchable};
+use crate::{Access, Error, Graph, Node, Operation, Refusal, Result};
 
 impl Instance {
     /// Calls a setter with the source graph locked, since the driver reads the node there.
-    fn with_node(
+    pub(super) fn with_node(
         &mut self,
         site: Site,
         set: impl FnOnce(&mut RawExecutable, NodeHandle) -> Result<()>,
@@ -32,17 +32,14 @@ impl Instance {
         })
     }
 
-    pub(super) fn set_enabled(
-        &mut self,
-        description: &Description,
-        site: Site,
-        enabled: bool,
-    ) -> Result<()> {
-        if description.form(site)?.kind == Kind::Empty {
-            return Ok(());
-        }
-        // SAFETY: `with_node` gives a node of the source graph, and locks that.
-        self.with_node(site, |raw, node| unsafe { raw.set_enabled(node, enabled) })
+    /// # Safety
+    ///
+    /// All that `params` name must outlive the launches that use them, and be ordered against them.
+    pub(super) unsafe fn set(&mut self, site: Site, params: &NodeParams<'_>) -> Result<()> {
+        // SAFETY: `with_node` gives a node of the source graph, and locks that. The rest is the
+        // caller's contract.
+        self.with_node(site, |raw, node| unsafe { raw.set(node, params) })
+            .map_err(as_refusal)
     }
 }
 
@@ -67,7 +64,7 @@ impl Executable {
         let site = self.graph().description.site(node.id())?;
         let result = self.describe_and_set(site, operation);
         // This releases what a refused update brought, or what an idle executable had.
-        crate::reclaim();
+        crate::own::drain();
         result.map_err(|error| blame(error, || self.graph().description.name(site)))
     }
 
@@ -106,10 +103,9 @@ impl Executable {
                 check_accesses(description, schedule)?;
             }
             let (params, call) = version.bindings.params(description, site, &op)?;
-            // SAFETY: `with_node` gives a node of the source graph, and locks that. The op has been
-            // checked like any other, and from here on the version owns it and its call.
-            let set = |raw: &mut RawExecutable, node| unsafe { raw.set(node, &params) };
-            self.instance.with_node(site, set).map_err(as_refusal)?;
+            // SAFETY: the op has been checked like any other, and from here on the version owns it
+            // and its call.
+            unsafe { self.instance.set(site, &params) }?;
             Ok(call)
         };
         let call = match apply() {
@@ -128,6 +124,7 @@ impl Executable {
             self.claims.remove(&allocation.usage, writes);
         }
         version.retired.retire(in_flight, site, (old, old_call));
+        self.keep_disabled([site]);
         Ok(())
     }
 
@@ -136,44 +133,9 @@ impl Executable {
         if Activity::allow_eager().is_ok() {
             self.version.retired.sweep();
             self.old_versions.sweep();
-            crate::reclaim();
+            crate::own::drain();
         }
         self.version.retired.len() + self.old_versions.len()
-    }
-
-    /// Switches a node on or off, for later launches. One that is off does nothing, but still orders
-    /// its neighbours, keeps its buffers and takes updates.
-    #[doc(alias = "cuGraphNodeSetEnabled")]
-    pub fn set_enabled<O: Switchable>(&mut self, node: Node<O>, enabled: bool) -> Result<()> {
-        Activity::allow_eager()?;
-        let description = &self.version.graph.description;
-        let site = description.site(node.id())?;
-        if description.kind(site)? != O::KIND {
-            return Err(Error::ForeignNode);
-        }
-        if description.is_locked(site) {
-            return Err(Refusal::Locked.of(description.name(site)));
-        }
-        if !enabled {
-            description.admit_disabling(site)?;
-        }
-        self.lane.context().bind()?;
-        (self.instance.set_enabled(description, site, enabled))
-            .map_err(|e| blame(e, || description.name(site)))?;
-        if enabled {
-            self.disabled.remove(&site);
-        } else {
-            self.disabled.insert(site);
-        }
-        Ok(())
-    }
-
-    /// Whether the node runs in later launches.
-    #[doc(alias = "cuGraphNodeGetEnabled")]
-    pub fn is_enabled<O: Switchable>(&self, node: Node<O>) -> Result<bool> {
-        Ok(!self
-            .disabled
-            .contains(&self.graph().description.site(node.id())?))
     }
 }
 

@@ -40,7 +40,7 @@ impl Executable {
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
         let _span = tracing::debug_span!("update", nodes = graph.description.nodes.len()).entered();
         let result = self.update_in_place(graph);
-        crate::reclaim();
+        crate::own::drain();
         result
     }
 
@@ -55,11 +55,12 @@ impl Executable {
         let disabled = self.disabled_in(graph);
         let (mut instance, version) = Instance::new(graph, self.options, &self.panics)?;
         for &site in &disabled {
-            instance.set_enabled(&graph.description, site, false)?;
+            instance.set_enabled(&version, site, false)?;
         }
         let in_flight = self.in_flight();
         self.instance.hold_until(in_flight);
         (self.instance, self.disabled) = (instance, disabled);
+        self.undiverted.clear();
         self.adopt(version);
         Ok(Updated::Reinstantiated { node, reason })
     }
@@ -90,19 +91,7 @@ impl Executable {
         }
         lowered.lease.keep();
         self.adopt(version);
-        Ok(())
-    }
-
-    fn disable_only(&mut self, sites: &BTreeSet<Site>) -> Result<()> {
-        for site in sites ^ &self.disabled {
-            let enabled = !sites.contains(&site);
-            (self.instance).set_enabled(&self.version.graph.description, site, enabled)?;
-            if enabled {
-                self.disabled.remove(&site);
-            } else {
-                self.disabled.insert(site);
-            }
-        }
+        self.keep_disabled(self.disabled.clone());
         Ok(())
     }
 

@@ -111,8 +111,7 @@ impl Bindings {
                 element_bytes,
             } => {
                 let (start, footprint) = (address(&op.accesses[0])?, &op.accesses[0].footprint);
-                // Disabling one of the driver's fills corrupts the nodes around it. So it is used
-                // only to replace a captured one, which cannot be disabled.
+                // The driver's own fills cannot be disabled reliably, so one only replaces another.
                 if site.part.is_none() || element_bytes == 8 {
                     (self.context.builtins()?).fill(start, footprint, value, element_bytes)
                 } else {

@@ -59,7 +59,7 @@ impl<T: Pod> Buffer<T> {
 
     fn uninitialised(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         let bytes = bytes_of::<T>(len)?;
-        crate::reclaim();
+        crate::own::drain();
         let home = Lane::of(stream);
         home.context().bind()?;
         if StreamRef::of(stream).capture_id()?.is_some() {
@@ -143,7 +143,7 @@ impl<T: Pod> Buffer<T> {
             // SAFETY: the guard keeps the range alive and ordered, and it is as long as `data`.
             unsafe { raw.download(address, bytemuck::cast_slice_mut(&mut data)) }
         })?;
-        crate::reclaim();
+        crate::own::drain();
         Ok(data)
     }
 }

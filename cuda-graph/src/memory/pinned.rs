@@ -41,7 +41,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Allocates `len` zeros in the stream's context.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         Activity::allow_eager()?;
-        crate::reclaim();
+        crate::own::drain();
         let home = Lane::of(stream);
         home.context().bind()?;
         let memory = HostMemory::zeroed(stream.context(), bytes_of::<T>(len)?)?;

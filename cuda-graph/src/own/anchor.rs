@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Weak};
 
 use super::{Fence, Payload};
 use crate::Result;
@@ -60,24 +60,47 @@ impl<T: Send + 'static> Drop for Anchored<T> {
     fn drop(&mut self) {
         if let Some(end) = self.until.take() {
             let value: Payload = Box::new(self.value.take());
-            super::release_later(Parting {
-                end,
-                cell: Arc::new(Mutex::new(Some(value))),
-            });
+            let value = Mutex::new(Some(value));
+            super::release_later(Parting(Arc::new(Held { end, value })));
         }
     }
 }
 
-/// Waits in the release queue for a moment at which the driver can be called.
-struct Parting {
+/// A value that a launch may be using.
+struct Held {
     end: Mark,
-    cell: Arc<Mutex<Option<Payload>>>,
+    value: Mutex<Option<Payload>>,
 }
+
+/// What user objects hold. The driver releases one on its own thread, some time after the launch.
+static WITH_DRIVER: LazyLock<Mutex<Vec<Weak<Held>>>> = LazyLock::new(Mutex::default);
+
+fn list(held: &Arc<Held>) {
+    let mut listed = WITH_DRIVER.lock();
+    if listed.len() == listed.capacity() {
+        listed.retain(|held| held.strong_count() > 0);
+        let live = listed.len();
+        listed.reserve(live);
+    }
+    listed.push(Arc::downgrade(held));
+}
+
+/// Queues the values whose launches have ended, without waiting for the driver to return them.
+pub(super) fn recall_ended() {
+    let listed = Vec::from_iter(WITH_DRIVER.lock().iter().filter_map(Weak::upgrade));
+    for held in listed.iter().filter(|held| held.end.has_passed()) {
+        let value = held.value.lock().take();
+        value.into_iter().for_each(super::queue);
+    }
+}
+
+/// Waits in the release queue for a moment at which the driver can be called.
+struct Parting(Arc<Held>);
 
 /// The user object's payload.
 struct Kept {
     launch_end: Event,
-    _cell: Arc<Mutex<Option<Payload>>>,
+    _held: Arc<Held>,
 }
 
 impl Drop for Kept {
@@ -91,13 +114,13 @@ impl Drop for Kept {
 
 impl Parting {
     fn hand_to_driver(&self) -> Result<()> {
-        let context = self.end.context();
+        let context = self.0.end.context();
         context.bind()?;
         let (stream, mut keeper) = (
             PrivateStream::new(context.cudarc())?,
             RawGraph::new(context.cudarc())?,
         );
-        self.end.precede_stream(stream.get())?;
+        self.0.end.precede_stream(stream.get())?;
         let keeper = keeper.get().expect("a new graph has no parent");
         // SAFETY: the node names nothing.
         unsafe { keeper.add(&[], &NodeParams::Empty) }?;
@@ -105,8 +128,9 @@ impl Parting {
         launch_end.record(stream.get())?;
         let kept = Kept {
             launch_end,
-            _cell: self.cell.clone(),
+            _held: self.0.clone(),
         };
+        list(&self.0);
         keeper.attach(&UserObject::new(Box::new(kept))?)?;
         let mut keeper =
             RawExecutable::new(keeper, 0, None).map_err(|rejection| rejection.error)?;
@@ -117,18 +141,18 @@ impl Parting {
 
 impl Drop for Parting {
     fn drop(&mut self) {
-        if self.end.has_passed() {
+        if self.0.end.has_passed() {
             return;
         }
         let held = self.hand_to_driver().or_else(|error| {
             tracing::debug!(%error, "a drop has to wait for its launch");
-            self.end.wait()
+            self.0.end.wait()
         });
         match held {
             // After a fault nothing is running any more.
             Err(error) if !error.is_device_fault() => {
                 tracing::warn!(%error, "a launch may still be running, so its owners are leaked");
-                std::mem::forget(self.cell.clone());
+                std::mem::forget(self.0.clone());
             }
             _ => {}
         }

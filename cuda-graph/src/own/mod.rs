@@ -41,9 +41,17 @@ pub(crate) fn pause() -> Pause {
 /// This crate does so by itself whenever you allocate, instantiate, update, wait or drop a handle.
 /// Call it when you need the memory back and will do none of those.
 ///
-/// Nothing is dropped while any thread has a capture open, or when called from a host callback. A
-/// value that was dropped during a launch arrives shortly after the launch has ended, not at once.
+/// Nothing is dropped while any thread has a capture open, or when called from a host callback. What
+/// was dropped during a launch is certain to go once you have waited for that launch's stream.
 pub fn reclaim() {
+    if Activity::current() == Activity::Idle {
+        anchor::recall_ended();
+    }
+    drain();
+}
+
+/// Drops what has been queued. Unlike [`reclaim`], it costs nothing for launches in flight.
+pub(crate) fn drain() {
     // The queue knows of our own captures. Other code's can be seen only on the streams.
     if Activity::current() != Activity::Idle || !QUEUE.is_due() || Context::is_any_stream_captured()
     {
@@ -139,6 +147,6 @@ pub(crate) struct ReclaimOnDrop;
 
 impl Drop for ReclaimOnDrop {
     fn drop(&mut self) {
-        reclaim();
+        drain();
     }
 }

@@ -36,6 +36,7 @@ fn random_graphs_updates_and_drops_agree_with_the_cpu() -> Result<()> {
 fn form_of(action: &Action, next: &Action) -> Option<String> {
     let node = |leaf: &Leaf| match (leaf.is_captured, leaf.work) {
         (true, Work::Copy) => "captured copy",
+        (true, Work::Fill) => "captured fill",
         (true, _) => "captured kernel",
         (false, Work::Copy) => "copy",
         (false, Work::Fill) => "fill",
@@ -110,8 +111,10 @@ fn the_seeds_reach_every_form_in_every_place() {
         let forms = leaves.iter().chain(&holders);
         wanted.extend(forms.map(|form| format!("{form} in {place}")));
     }
-    for node in ["kernel", "copy", "fill", "captured kernel", "captured copy"] {
-        wanted.extend([format!("set a {node}"), format!("disable a {node}")]);
+    for kind in ["kernel", "copy", "fill"] {
+        for action in ["set a", "set a captured", "disable a", "disable a captured"] {
+            wanted.push(format!("{action} {kind}"));
+        }
     }
     wanted.retain(|form| !reached.contains(form));
     assert!(wanted.is_empty(), "no seed reaches {wanted:?}");

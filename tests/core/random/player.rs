@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use cuda_graph::cudarc::driver::sys::cuMemsetD32Async;
 use cuda_graph::cudarc::driver::{CudaFunction, CudaStream, PushKernelArg};
 use cuda_graph::{
     Buffer, Builder, Executable, Fill, Graph, Kernel, Memcpy, NodeId, Operand, Updated,
@@ -224,6 +225,9 @@ impl Player<'_> {
                 let (from, mut to) = (from.read(s)?, self.cells[leaf.to].write(s)?);
                 if leaf.work == Work::Copy {
                     return Ok(s.memcpy_dtod(&from, &mut to)?);
+                }
+                if leaf.work == Work::Fill {
+                    return Ok(cuMemsetD32Async(to.address(), leaf.salt, 1, s.cu_stream()).result()?);
                 }
                 let mut launch = s.launch_builder(&self.stage.mix);
                 launch.arg(&mut to).arg(&from).arg(&leaf.salt);

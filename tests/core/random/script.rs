@@ -241,7 +241,7 @@ impl Writer {
         let mut leaf = Leaf {
             label: format!("leaf {}", self.labels),
             work,
-            is_captured: matches!(work, Work::Mix | Work::Copy) && self.rng.u8(..3) == 0,
+            is_captured: work != Work::Staged && self.rng.u8(..3) == 0,
             is_enabled: true,
             allowed: allowed.to_vec(),
             to: 0,

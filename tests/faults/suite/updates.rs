@@ -7,7 +7,10 @@ use cuda_graph::{Callback, Executable, Fill, Graph, Kernel, Memcpy, RecordEvent,
 use crate::rig::Rig;
 use crate::sweep::sweeps;
 
-sweeps! { node_updates, captured_node_updates, many_updates, whole_updates, moved_disabled_node }
+sweeps! {
+    node_updates, captured_node_updates, many_updates, whole_updates, moved_disabled_node,
+    disabled_captured_fill
+}
 
 /// Updates `executable` between two launches. The driver must see the change or, on an error, none.
 fn change<R>(
@@ -136,4 +139,27 @@ fn moved_disabled_node(rig: &Rig) -> Result<()> {
         assert!(!executable.is_enabled(second)?);
     }
     result
+}
+
+/// An update switches such a fill on, and switching it off again can fail. No launch may run it.
+fn disabled_captured_fill(rig: &Rig) -> Result<()> {
+    let (x, y) = (rig.buffer()?, rig.buffer()?);
+    let graph = || {
+        let mut g = rig.builder();
+        rig.capture(&mut g, |s| Ok(s.memset_zeros(&mut x.write(s)?)?))?;
+        g.finish()
+    };
+    let program = |executable: &Executable| (rig.double.program)(executable.as_raw().addr() as u64);
+    let executable = &mut running(graph()?)?;
+    let fill = executable.graph().node::<Fill>(executable.graph().nodes()?[1].id)?;
+    change(rig, executable, |e| e.set_enabled(fill, false))?;
+    let off = program(executable);
+
+    executable.set(fill, Fill::new(&y, 1))?;
+    executable.launch()?;
+    assert_eq!(program(executable), off);
+    executable.update(&graph()?)?;
+    executable.launch()?;
+    assert_eq!(program(executable), off);
+    Ok(())
 }
