@@ -16,7 +16,7 @@ usage: run.sh {test|bench|sanitize|demo} [FILTER] --out DIR [OPTIONS]
 
   FILTER          comma-separated substrings of test or case names
   --out DIR       the folder for the result files
-  --jobs N        tests that run at once (default: half the cores, at most 8; for sanitize 1)
+  --jobs N        tests that run at once (default: half the cores, at most 8)
   --time-limit S  seconds for each process (default: test 60, sanitize 180, bench 300, demo 120)
   --show-output   keep the output of passing tests too
   --no-peers      leave the Python peers out of bench
@@ -35,8 +35,7 @@ parse_arguments() {
   ((jobs <= 8)) || jobs=8
   case $suite in
     test) limit=60 ;;
-    # memcheck faults in conditional nodes while another process uses the GPU.
-    sanitize) limit=180 jobs=1 ;;
+    sanitize) limit=180 ;;
     bench) limit=300 ;;
     demo) limit=120 ;;
     *) usage "name a suite first" ;;
@@ -202,7 +201,7 @@ list_names() {
   fi
 }
 
-# run_test NAME, where NAME is TARGET::TEST or example::EXAMPLE. Always a background job.
+# run_test NAME, where NAME is TARGET::TEST or example::EXAMPLE. Always a job of run_tests.
 run_test() {
   local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID limit=$limit
   [[ $1 != *soak* ]] || limit=$((limit + 60))
@@ -215,6 +214,10 @@ run_test() {
   fi
   if [[ $suite == sanitize && $problem == 'exit status 101' ]] && grep -aq 'launches block' "$log"; then
     say "left out $1"
+  elif [[ $suite == sanitize && -n $problem ]] && ((most > 1)); then
+    # memcheck faults in conditional nodes while another process uses the GPU.
+    say "again  $1, alone: $problem beside others"
+    echo "$1" >>"$scratch/again"
   else
     record "$1" "$problem" "$log"
   fi
@@ -273,6 +276,7 @@ test_suite() {
     fi
   done
   run_tests "$jobs" "${shared[@]}"
+  [[ ! -f $scratch/again ]] || mapfile -t -O "${#exclusive[@]}" exclusive <"$scratch/again"
   run_tests 1 "${exclusive[@]}"
   finish_report
 }

@@ -88,7 +88,7 @@ impl Buckets {
             }
         }
         match &self.sizes[self.sizes.partition_point(|&bucket| bucket < size)..] {
-            [] => Err(Error::TooLarge {
+            [] => Err(Error::NoBucket {
                 input: first.input,
                 dim: first.dim,
                 size,

@@ -66,7 +66,7 @@ pub enum Error {
     /// An input is longer than the largest bucket.
     #[error("input {input} has {size} along dimension {dim}, but the largest bucket is {largest}")]
     #[non_exhaustive]
-    TooLarge {
+    NoBucket {
         input: usize,
         dim: usize,
         size: usize,
@@ -76,9 +76,9 @@ pub enum Error {
     #[error("the buckets do not fit: {0}")]
     Buckets(String),
     /// A condition is not a single value.
-    #[error("a condition is a tensor of one element, not {elements}")]
+    #[error("a condition is a tensor of one element, not {len}")]
     #[non_exhaustive]
-    Condition { elements: usize },
+    ConditionLength { len: usize },
     /// A tensor or a parameter does not suit a block of [`decode`](crate::decode).
     #[error("{what} must be {expected}, not {found}")]
     #[non_exhaustive]
@@ -114,11 +114,15 @@ fn is_device_fault(error: &candle_core::Error) -> bool {
         Context { inner, .. } | WithBacktrace { inner, .. } | WithPath { inner, .. } => {
             is_device_fault(inner)
         }
-        #[cfg(feature = "cuda")]
-        candle_core::Error::Cuda(error) => matches!(
-            error.downcast_ref(),
-            Some(candle_core::cuda::CudaError::Cuda(error)) if cuda_graph::Error::from(*error).is_device_fault()
-        ),
+        candle_core::Error::Cuda(error) => {
+            #[cfg(feature = "cuda")]
+            if let Some(candle_core::cuda::CudaError::Cuda(error)) = error.downcast_ref() {
+                return cuda_graph::Error::from(*error).is_device_fault();
+            }
+            error
+                .downcast_ref()
+                .is_some_and(cuda_graph::Error::is_device_fault)
+        }
         _ => false,
     }
 }
@@ -128,6 +132,7 @@ impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Candle(error) => error,
+            Error::Graph(error) => Self::Cuda(Box::new(error)),
             other => Self::wrap(other),
         }
     }
@@ -139,6 +144,25 @@ impl From<Error> for cuda_graph::Error {
         match error {
             Error::Graph(error) => error,
             other => Self::External(Box::new(other)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cuda_graph::sys::CUresult;
+
+    use super::*;
+
+    #[test]
+    fn a_fault_is_still_one_after_it_has_passed_through_a_step() {
+        for (status, is_fault) in [
+            (CUresult::CUDA_ERROR_ILLEGAL_ADDRESS, true),
+            (CUresult::CUDA_ERROR_OUT_OF_MEMORY, false),
+        ] {
+            let inner = Error::Graph(cuda_graph::DriverError::new("a launch", status).into());
+            let outer = Error::Candle(inner.into());
+            assert_eq!(outer.is_device_fault(), is_fault, "{outer}");
         }
     }
 }

@@ -88,10 +88,11 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
         })
     }
 
-    /// Keeps this many graphs instead of 64, and evicts the least recently used. It starts afresh.
+    /// Keeps this many graphs instead of 64, and evicts the least recently used. It drops any that
+    /// it has.
     #[must_use]
     pub fn capacity(mut self, graphs: NonZeroUsize) -> Self {
-        self.cache = GraphCache::new(graphs);
+        self.cache = self.cache.capacity(graphs);
         self
     }
 
@@ -190,7 +191,7 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
         }
     }
 
-    /// While off, every call is eager. `CUDA_GRAPH_DISABLE=1` does that for the whole process.
+    /// While off, every call is eager. `CUDA_GRAPH_DISABLE=1` does that for every runner.
     pub fn set_enabled(&mut self, enabled: bool) {
         self.cache.set_enabled(enabled);
     }
@@ -202,9 +203,7 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
 
     /// The graph that was launched last, as a readable tree.
     pub fn summary(&self) -> Option<String> {
-        self.cache
-            .latest()
-            .map(|executable| executable.graph().to_string())
+        self.cache.summary()
     }
 
     /// The graph that was launched last, for its nodes or its DOT.

@@ -53,9 +53,8 @@ mod ranges;
 #[cfg_attr(not(feature = "cuda"), path = "without_cuda.rs")]
 mod cuda;
 
-pub use candle_core;
-pub use cuda_graph;
 pub use cuda_graph::{Fallback, Mode, Report};
+pub use {candle_core, candle_nn, cuda_graph};
 
 pub use crate::buckets::Buckets;
 #[cfg(feature = "cuda")]

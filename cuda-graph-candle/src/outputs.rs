@@ -2,13 +2,14 @@
 
 use candle_core::Tensor;
 
-/// What a [`Graphed`](crate::Graphed) step returns: a tensor, nothing, or an array, `Vec` or tuple
-/// of tensors.
+/// What a [`Graphed`](crate::Graphed) step returns: a tensor, nothing, an array or `Vec` of
+/// tensors, or a tuple of two to four.
+#[expect(private_bounds, reason = "sealed")]
 pub trait Outputs: Flatten {}
 
 impl<T: Flatten> Outputs for T {}
 
-pub trait Flatten: Sized {
+pub(crate) trait Flatten: Sized {
     fn flatten(self) -> Vec<Tensor>;
     /// `None` if there are not as many as `flatten` gives.
     fn rebuild(tensors: Vec<Tensor>) -> Option<Self>;

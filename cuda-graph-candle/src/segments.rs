@@ -25,7 +25,7 @@ use crate::{Error, Result, Target};
 ///
 /// let steps = Segments::new(&device)?;
 /// let mut g = steps.builder();
-/// steps.while_loop(&mut g, &is_small, 1000, |g| {
+/// steps.while_loop_capped(&mut g, &is_small, 1000, |g| {
 ///     steps.add(g, || {
 ///         x.slice_set(&(&x * 2.0)?, 0, 0)?;
 ///         is_small.slice_set(&x.lt(100.0)?, 0, 0)
@@ -79,7 +79,7 @@ impl Segments {
     }
 
     /// Adds a body that repeats while `condition`, one element, is not zero, up to `max_passes`.
-    pub fn while_loop(
+    pub fn while_loop_capped(
         &self,
         builder: &mut Builder,
         condition: &Tensor,
@@ -102,8 +102,8 @@ impl Segments {
     ) -> Result<NodeId> {
         self.target.check(condition, || "the condition".into())?;
         if condition.elem_count() != 1 {
-            return Err(Error::Condition {
-                elements: condition.elem_count(),
+            return Err(Error::ConditionLength {
+                len: condition.elem_count(),
             });
         }
         let flag = Buffer::zeros(builder.stream(), 1)?;

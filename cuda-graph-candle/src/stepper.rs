@@ -49,7 +49,7 @@ impl Stepper {
     pub fn new(device: impl Into<Target>) -> Result<Self> {
         let target = device.into();
         Ok(Self {
-            cache: GraphCache::new(NonZeroUsize::MIN),
+            cache: GraphCache::default().capacity(NonZeroUsize::MIN),
             runner: Runner::new(&target)?,
             target,
         })
@@ -93,7 +93,7 @@ impl Stepper {
         Ok(Readback { snapshot, download })
     }
 
-    /// While off, every call is eager. `CUDA_GRAPH_DISABLE=1` does that for the whole process.
+    /// While off, every call is eager. `CUDA_GRAPH_DISABLE=1` does that for every runner.
     pub fn set_enabled(&mut self, enabled: bool) {
         self.cache.set_enabled(enabled);
     }
@@ -105,9 +105,7 @@ impl Stepper {
 
     /// The graph that was launched last, as a readable tree.
     pub fn summary(&self) -> Option<String> {
-        self.cache
-            .latest()
-            .map(|executable| executable.graph().to_string())
+        self.cache.summary()
     }
 
     /// The device memory that the runner holds.

@@ -12,9 +12,6 @@ use crate::host::HostArray;
 pub trait Element: Tagged + Copy + Default + Debug + PartialOrd + Send + Sync + 'static {
     /// The type in a device buffer: `u8` for `bool`, where all but 0 is true, and otherwise `Self`.
     type Stored: Pod + Send + Sync + Debug + From<Self>;
-
-    #[doc(hidden)]
-    fn from_stored(stored: Self::Stored) -> Self;
 }
 
 /// An [`Element`] with arithmetic: `f32`, `f64` or `i32`.
@@ -33,6 +30,9 @@ impl Float for f64 {}
 pub(crate) trait Tagged: Sized {
     const KIND: Kind;
     fn scalar(self) -> Scalar;
+    fn from_stored(stored: <Self as Element>::Stored) -> Self
+    where
+        Self: Element;
     fn erase(array: ArcArray<Self, IxDyn>) -> HostArray;
     /// Panics on another element type, which the typed API rules out.
     fn restore(array: HostArray) -> ArcArray<Self, IxDyn>;
@@ -42,10 +42,6 @@ macro_rules! element {
     ($type:ty, $variant:ident, $stored:ty, $from_stored:expr) => {
         impl Element for $type {
             type Stored = $stored;
-
-            fn from_stored(stored: $stored) -> Self {
-                $from_stored(stored)
-            }
         }
 
         impl Tagged for $type {
@@ -53,6 +49,10 @@ macro_rules! element {
 
             fn scalar(self) -> Scalar {
                 Scalar::$variant(self)
+            }
+
+            fn from_stored(stored: $stored) -> Self {
+                $from_stored(stored)
             }
 
             fn erase(array: ArcArray<Self, IxDyn>) -> HostArray {

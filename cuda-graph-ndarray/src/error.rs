@@ -73,13 +73,13 @@ pub enum Error {
         "NVRTC, which compiles the kernels, was not found: install the CUDA toolkit or just NVRTC (`cuda-nvrtc` on \
          conda-forge, `nvidia-cuda-nvrtc` on PyPI), and put its folder on the library search path"
     )]
-    NvrtcMissing,
+    MissingNvrtc,
     /// cuBLAS cannot be loaded.
     #[error(
         "cuBLAS, which `dot` needs, was not found: install the CUDA toolkit or just cuBLAS (`libcublas` on \
          conda-forge, `nvidia-cublas` on PyPI), and put its folder on the library search path"
     )]
-    CublasMissing,
+    MissingCublas,
     /// NVRTC cannot compile for this GPU.
     #[error(
         "the installed NVRTC cannot compile for compute capability {major}.{minor}: install a version that can"

@@ -38,7 +38,7 @@ pub enum Mode {
     #[non_exhaustive]
     Reinstantiated {
         /// Why not.
-        reason: String,
+        reason: cuda_graph::Refusal,
     },
 }
 

@@ -26,14 +26,14 @@ pub trait Arrays: Flatten<Self::Host, Self::Device> {
 ///
 /// For a tuple it is a tuple of these, in any mix.
 #[expect(private_bounds, reason = "sealed")]
-pub trait Input<A>: Sources {}
+pub trait Input<A>: Sources<A> {}
 
 /// What [`run_into`](crate::Pipeline::run_into) can fill with the traced arrays `A`.
 ///
 /// For a `Traced<T, D>` that is a mutable ndarray array or view of any layout, or a
 /// `&mut DeviceArray<T, D>`. For a tuple it is a tuple of these, in any mix.
 #[expect(private_bounds, reason = "sealed")]
-pub trait Output<A>: Sinks {}
+pub trait Output<A>: Sinks<A> {}
 
 pub(crate) enum Source<'a> {
     Host(Box<dyn HostRead + 'a>),
@@ -89,11 +89,12 @@ pub(crate) trait Flatten<Host, Device>: Sized {
     fn device(arrays: &mut dyn Iterator<Item = Resident>) -> Device;
 }
 
-pub(crate) trait Sources {
+/// Generic, like [`Sinks`], or another crate could implement `Input` for a type of its own.
+pub(crate) trait Sources<A> {
     fn sources(&self) -> Vec<Source<'_>>;
 }
 
-pub(crate) trait Sinks {
+pub(crate) trait Sinks<A> {
     fn sinks(&mut self) -> Vec<Sink<'_>>;
 }
 
@@ -132,7 +133,7 @@ macro_rules! inputs {
     ($([$($generics:tt)*] $type:ty, $dim:ty, |$this:ident| $source:expr;)*) => {$(
         impl<T: Element, $($generics)*> Input<Traced<T, $dim>> for $type {}
 
-        impl<T: Element, $($generics)*> Sources for $type {
+        impl<T: Element, $($generics)*> Sources<Traced<T, $dim>> for $type {
             fn sources(&self) -> Vec<Source<'_>> {
                 let $this = self;
                 vec![$source]
@@ -153,7 +154,7 @@ macro_rules! outputs {
     ($([$($generics:tt)*] $type:ty, |$this:ident| $sink:expr;)*) => {$(
         impl<T: Element, D: Dimension, $($generics)*> Output<Traced<T, D>> for $type {}
 
-        impl<T: Element, D: Dimension, $($generics)*> Sinks for $type {
+        impl<T: Element, D: Dimension, $($generics)*> Sinks<Traced<T, D>> for $type {
             fn sinks(&mut self) -> Vec<Sink<'_>> {
                 let $this = self;
                 vec![$sink]
@@ -200,7 +201,7 @@ macro_rules! tuple {
 
         impl<$($traced, $real: Input<$traced>),*> Input<($($traced,)*)> for ($($real,)*) {}
 
-        impl<$($real: Sources),*> Sources for ($($real,)*) {
+        impl<$($traced, $real: Sources<$traced>),*> Sources<($($traced,)*)> for ($($real,)*) {
             fn sources(&self) -> Vec<Source<'_>> {
                 [$(self.$index.sources()),*].into_iter().flatten().collect()
             }
@@ -208,7 +209,7 @@ macro_rules! tuple {
 
         impl<$($traced, $real: Output<$traced>),*> Output<($($traced,)*)> for ($($real,)*) {}
 
-        impl<$($real: Sinks),*> Sinks for ($($real,)*) {
+        impl<$($traced, $real: Sinks<$traced>),*> Sinks<($($traced,)*)> for ($($real,)*) {
             fn sinks(&mut self) -> Vec<Sink<'_>> {
                 [$(self.$index.sinks()),*].into_iter().flatten().collect()
             }

@@ -15,7 +15,8 @@
 //! - A missing driver or symbol is a [`LoadError`], not a panic.
 //! - C enums are integer newtypes, because a newer driver returns values that older headers lack.
 //!
-//! The generated code is committed, so a build needs neither the toolkit nor clang.
+//! The generated code is committed, so a build needs neither the toolkit nor clang. Its types are
+//! those of CUDA 13.0's headers, and stay so.
 
 #[macro_use]
 mod table;

@@ -25,6 +25,7 @@ pub enum LoadError {
         "no NVIDIA driver found ({reason}): install one that supports CUDA {} or later",
         Version::MINIMUM
     )]
+    #[non_exhaustive]
     NotFound {
         /// What the system's loader said.
         reason: String,
@@ -34,6 +35,7 @@ pub enum LoadError {
         "{LIBRARY} is not a working driver (error {code}): if it is the toolkit's stub, take its \
          folder off the library path"
     )]
+    #[non_exhaustive]
     Unusable {
         /// The `CUresult` of the version query.
         code: u32,
@@ -43,6 +45,7 @@ pub enum LoadError {
         "the NVIDIA driver supports CUDA {found}: install one that supports {} or later",
         Version::MINIMUM
     )]
+    #[non_exhaustive]
     TooOld {
         /// What the driver supports.
         found: Version,
@@ -52,6 +55,7 @@ pub enum LoadError {
         "the NVIDIA driver lacks `{symbol}`: install a complete one that supports CUDA {} or later",
         Version::MINIMUM
     )]
+    #[non_exhaustive]
     MissingSymbol {
         /// The function's name.
         symbol: String,

@@ -89,7 +89,7 @@ pub enum Error {
     Builder(&'static str),
     /// The system refused a temporary file or a thread.
     #[error("the system refused a temporary file or a thread: {0}")]
-    Io(#[from] std::io::Error),
+    Io(#[source] std::io::Error),
     /// A closure of yours failed.
     #[error(transparent)]
     External(BoxError),
@@ -100,6 +100,7 @@ impl Error {
     pub fn is_device_fault(&self) -> bool {
         match self {
             Self::Driver(error)
+            | Self::Capture(CaptureError::Hidden(error))
             | Self::Node {
                 problem: Problem::Driver(error),
                 ..

@@ -61,8 +61,7 @@ mod order;
 mod own;
 mod sync;
 
-pub use cuda_graph_sys as sys;
-pub use cudarc;
+pub use {bytemuck, cuda_graph_sys as sys, cudarc};
 
 pub use crate::auto::{AutoGraph, Call, Fallback, GraphCache, Mode, Report, Slot};
 pub use crate::build::{Builder, Flag, Fork};

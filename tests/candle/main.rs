@@ -24,3 +24,4 @@ mod stale;
 mod stepper;
 #[cfg(feature = "cuda")]
 mod support;
+mod threads;

@@ -25,7 +25,7 @@ fn a_step_is_the_body_of_a_loop_on_a_tensor() -> Result<()> {
     };
     let steps = Segments::new(&device)?;
     let mut g = steps.builder();
-    steps.while_loop(&mut g, &is_small, 20, |g| {
+    steps.while_loop_capped(&mut g, &is_small, 20, |g| {
         Ok(steps.add(g, pass).map(drop)?)
     })?;
     let mut executable = g.finish()?.instantiate()?;
@@ -106,13 +106,7 @@ fn what_a_segment_cannot_do_is_an_error_that_adds_nothing() -> Result<()> {
     assert!(error.to_string().contains("random"), "{error}");
     let error = steps.if_then(&mut g, &state, |_| Ok(())).unwrap_err();
     assert!(
-        matches!(
-            error,
-            Error::Condition {
-                elements: LARGE,
-                ..
-            }
-        ),
+        matches!(error, Error::ConditionLength { len: LARGE, .. }),
         "{error}"
     );
     let error = steps

@@ -45,7 +45,7 @@ fn prepared_buckets_replay_every_length_with_fresh_padding() -> Result<()> {
     }
     assert!(matches!(
         graphed.run([&input(1, 1601)?]),
-        Err(Error::TooLarge { largest: 1600, .. })
+        Err(Error::NoBucket { largest: 1600, .. })
     ));
     Ok(())
 }

@@ -287,7 +287,7 @@ fn kernels_copies_and_fills_switch_twice_over_and_a_kernel_takes_a_new_shape() -
 #[test]
 #[ignore = "needs a GPU"]
 fn consecutive_allocations_share_memory_and_a_trim_returns_it() -> Result<()> {
-    const BYTES: u64 = 256 * MIB as u64;
+    const BYTES: usize = 256 * MIB;
     const LEN: u32 = (BYTES / 4) as u32;
     let gpu = Gpu::new()?;
     let (sum, [a, b, c, beside]) = (kernels(&gpu)?.load_function("sum")?, counters(&gpu)?);
@@ -295,7 +295,7 @@ fn consecutive_allocations_share_memory_and_a_trim_returns_it() -> Result<()> {
     let summed = |s: &Arc<CudaStream>, value, total: &Buffer<i32>| -> Result<(), BoxError> {
         // SAFETY: the fill writes the `LEN` integers that `sum` reads, and then they are freed.
         unsafe {
-            let temporary = result::malloc_async(s.cu_stream(), BYTES as usize)?;
+            let temporary = result::malloc_async(s.cu_stream(), BYTES)?;
             driver::cuMemsetD32Async(temporary, value, LEN as usize, s.cu_stream()).result()?;
             (s.launch_builder(&sum).arg(&temporary).arg(&LEN))
                 .arg(&mut total.write(s)?)
@@ -323,6 +323,6 @@ fn consecutive_allocations_share_memory_and_a_trim_returns_it() -> Result<()> {
     drop(graph);
     settles_at(&gpu, "reserved after a trim", 0, || {
         GraphMemory::trim(&gpu.context)?;
-        Ok(GraphMemory::of(&gpu.context)?.reserved as usize)
+        Ok(GraphMemory::of(&gpu.context)?.reserved)
     })
 }

@@ -88,6 +88,6 @@ fn exclusive_a_temporary_that_does_not_fit_is_an_error_and_runs_nothing() -> Res
     assert_eq!(values([&out])?, [1]);
     settles_at(&gpu, "reserved after a trim", 0, || {
         GraphMemory::trim(&gpu.context)?;
-        Ok(GraphMemory::of(&gpu.context)?.reserved as usize)
+        Ok(GraphMemory::of(&gpu.context)?.reserved)
     })
 }

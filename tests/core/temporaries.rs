@@ -149,7 +149,7 @@ fn a_temporary_works_inside_a_loop_body_and_around_one() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn consecutive_temporaries_share_memory_and_a_trim_returns_it() -> Result<()> {
-    const BYTES: u64 = 256 * MIB as u64;
+    const BYTES: usize = 256 * MIB;
     const LEN: u32 = (BYTES / 4) as u32;
     let gpu = Gpu::new()?;
     let sum = kernels(&gpu)?.load_function("sum")?;
@@ -183,7 +183,7 @@ fn consecutive_temporaries_share_memory_and_a_trim_returns_it() -> Result<()> {
 
     settles_at(&gpu, "reserved after a trim", 0, || {
         GraphMemory::trim(&gpu.context)?;
-        Ok(GraphMemory::of(&gpu.context)?.reserved as usize)
+        Ok(GraphMemory::of(&gpu.context)?.reserved)
     })?;
     let after = GraphMemory::of(&gpu.context)?;
     assert_eq!((after.peak_used, after.peak_reserved), (0, 0), "{after:?}");
@@ -215,7 +215,7 @@ fn an_unfreed_temporary_needs_auto_free_and_goes_with_its_executable() -> Result
         assert_eq!(values([&out])?, [launches]);
         let memory = GraphMemory::of(&gpu.context)?;
         assert!(
-            memory.peak_reserved <= 64 * MIB as u64,
+            memory.peak_reserved <= 64 * MIB,
             "{launches} launches: {memory:?}"
         );
         drop(executable);
@@ -225,7 +225,7 @@ fn an_unfreed_temporary_needs_auto_free_and_goes_with_its_executable() -> Result
             0,
             || {
                 GraphMemory::trim(&gpu.context)?;
-                Ok(GraphMemory::of(&gpu.context)?.reserved as usize)
+                Ok(GraphMemory::of(&gpu.context)?.reserved)
             },
         )?;
     }

@@ -1,19 +1,15 @@
 //! Pipelines beside other users of the GPU: their captures, waits and contexts.
 #![allow(unsafe_code)]
 
-use std::fmt::Debug;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::{ptr, thread};
 
 use anyhow::{Context, Result};
 use cuda_graph::cudarc::driver::{CudaContext, sys as driver};
 use cuda_graph::{Buffer, CaptureError, Graph, Problem};
 use cuda_graph_ndarray::{Backend, DeviceArray, Error, Pipeline, Traced};
+use cuda_graph_tests::events::OnEvent;
 use cuda_graph_tests::gpu::{Gpu, values};
 use ndarray::{Ix1, Ix2, array};
-use tracing::field::Field;
-use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::whole_numbers;
 
@@ -65,47 +61,19 @@ fn pipelines_arrays_and_backends_can_be_dropped_in_mid_capture() -> Result<()> {
     Ok(())
 }
 
-/// Has another thread synchronise the context as soon as a capture has begun. A pipeline runs no
-/// code of ours in its captures, so the core's trace is the only way to meet one for certain.
-struct Intruder {
-    context: Arc<CudaContext>,
-    has_struck: AtomicBool,
-}
-
-impl Subscriber for Intruder {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, value: &dyn Debug| {
-            if format!("{value:?}") == "capture began" {
-                self.has_struck.store(true, Ordering::SeqCst);
-                thread::scope(|scope| _ = scope.spawn(|| self.context.synchronize()));
-            }
-        });
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
+/// A pipeline runs no code of ours in its captures, so the core's trace is the only way to meet one
+/// for certain.
 #[test]
 #[ignore = "needs a GPU"]
 fn a_wait_that_spoils_the_capture_of_a_product_is_an_error_and_a_retry_works() -> Result<()> {
     let (mut pipeline, x) = (squaring(&Backend::gpu(0)?), whole_numbers((8, 8)));
-    let intruder = Arc::new(Intruder {
-        context: cuda_graph::context(0)?,
-        has_struck: AtomicBool::new(false),
+    let context = cuda_graph::context(0)?;
+    let intruder = OnEvent(move |_: &str, line: String| {
+        if line.contains("capture began") {
+            thread::scope(|scope| _ = scope.spawn(|| context.synchronize()));
+        }
     });
-    let spoilt = tracing::subscriber::with_default(intruder.clone(), || pipeline.run(&x));
-    assert!(intruder.has_struck.load(Ordering::SeqCst), "{spoilt:?}");
+    let spoilt = tracing::subscriber::with_default(intruder, || pipeline.run(&x));
     assert!(
         matches!(
             spoilt,

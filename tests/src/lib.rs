@@ -2,6 +2,7 @@
 
 pub mod bare;
 pub mod bench;
+pub mod events;
 pub mod gpu;
 #[cfg(feature = "candle")]
 pub mod models;

@@ -162,7 +162,8 @@ fn the_sanitizer_can_fail_a_test_and_skips_faulting_ones() -> Result<()> {
             "left out core::good::exclusive",
             "left out core::good::fault",
             "ok     core::good::default_stream",
-            "core::good::meet_b: exit status 99",
+            "again  core::good::meet_b, alone",
+            "FAILED core::good::meet_b: exit status 99",
             "3 passed, 1 failed",
         ],
     );

@@ -132,7 +132,7 @@ impl<M: Model> Generator<M> {
         step.choose(&logits, None)?;
 
         let mut generator = Self {
-            graphs: GraphCache::new(NonZeroUsize::MIN),
+            graphs: GraphCache::default().capacity(NonZeroUsize::MIN),
             step,
             target,
             vocabulary: logits.dim(1)?,
@@ -233,7 +233,7 @@ impl<M: Model> Generator<M> {
         Ok(self.target.device.synchronize()?)
     }
 
-    /// While off, the loop runs on the host. `CUDA_GRAPH_DISABLE=1` does that for the whole process.
+    /// While off, the loop runs on the host. `CUDA_GRAPH_DISABLE=1` does that for every runner.
     pub fn set_enabled(&mut self, enabled: bool) {
         self.graphs.set_enabled(enabled);
     }
@@ -245,8 +245,7 @@ impl<M: Model> Generator<M> {
 
     /// The graph, as a readable tree.
     pub fn summary(&self) -> Option<String> {
-        let executable = self.graphs.latest()?;
-        Some(executable.graph().to_string())
+        self.graphs.summary()
     }
 
     fn run_chunk(&mut self) -> Result<()> {
@@ -260,6 +259,7 @@ impl<M: Model> Generator<M> {
             };
             match recorded {
                 Ok(()) => return Ok(slot.launch().map(drop)?),
+                Err(error) if error.is_device_fault() => return Err(error),
                 Err(error) => _ = slot.fall_back(Fallback::Unsuitable(error.to_string())),
             }
         }

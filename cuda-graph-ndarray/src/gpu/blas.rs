@@ -30,7 +30,7 @@ pub(super) struct Blas {
 impl Blas {
     pub(super) fn new(home: &Arc<CudaStream>) -> Result<Self> {
         if !is_installed("cublas") {
-            return Err(Error::CublasMissing);
+            return Err(Error::MissingCublas);
         }
         let stream = new_stream(home.context().ordinal())?;
         let handle = CudaBlas::new(Arc::clone(&stream)).map_err(failure)?;

@@ -28,7 +28,7 @@ impl Compiler {
 
     pub(super) fn new((major, minor): (i32, i32)) -> Result<Self> {
         if !is_installed("nvrtc") {
-            return Err(Error::NvrtcMissing);
+            return Err(Error::MissingNvrtc);
         }
         let mut count = 0;
         // SAFETY: `count` is a valid place for the answer.

@@ -180,9 +180,7 @@ impl Runner {
             return Ok(Mode::Instantiated);
         };
         Ok(match executable.update_or_reinstantiate(&graph)? {
-            Updated::Reinstantiated { reason, .. } => Mode::Reinstantiated {
-                reason: reason.to_string(),
-            },
+            Updated::Reinstantiated { reason, .. } => Mode::Reinstantiated { reason },
             _ => Mode::Updated,
         })
     }

@@ -25,12 +25,12 @@ pub struct Traced<T, D> {
 
 /// The other side of an operation: a traced array, a reference to one, or a plain `T`.
 #[expect(private_bounds, reason = "sealed")]
-pub trait Operand<T>: AsTerm {
+pub trait Operand<T>: AsTerm<T> {
     /// The operand's dimension. A plain `T` has [`type@Ix0`].
     type Dim: Dimension;
 }
 
-pub(crate) trait AsTerm {
+pub(crate) trait AsTerm<T> {
     fn as_term(&self) -> Term<'_>;
 }
 
@@ -46,19 +46,19 @@ impl<T: Element, D: Dimension> Operand<T> for &Traced<T, D> {
     type Dim = D;
 }
 
-impl<T: Element> AsTerm for T {
+impl<T: Element> AsTerm<T> for T {
     fn as_term(&self) -> Term<'_> {
         Term::Literal(self.scalar())
     }
 }
 
-impl<T, D> AsTerm for Traced<T, D> {
+impl<T, D> AsTerm<T> for Traced<T, D> {
     fn as_term(&self) -> Term<'_> {
         Term::Array(&self.handle)
     }
 }
 
-impl<T, D> AsTerm for &Traced<T, D> {
+impl<T, D> AsTerm<T> for &Traced<T, D> {
     fn as_term(&self) -> Term<'_> {
         Term::Array(&self.handle)
     }

@@ -10,7 +10,7 @@ use super::{Fallback, Mode, Report};
 use crate::memory::Footprint;
 use crate::{Access, Error, Executable, Graph, Result, Updated};
 
-const DEFAULT_CAPACITY: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const DEFAULT_CAPACITY: usize = 64;
 
 static IS_DISABLED_BY_ENVIRONMENT: LazyLock<bool> = LazyLock::new(|| {
     env::var_os("CUDA_GRAPH_DISABLE").is_some_and(|value| !value.is_empty() && value != "0")
@@ -28,7 +28,7 @@ pub struct GraphCache<K, S = ()> {
     is_enabled: bool,
 }
 
-/// What to do for one call.
+/// What to do for one call. There will be no third case.
 #[derive(Debug)]
 #[must_use]
 pub enum Call<'a, K, S> {
@@ -41,18 +41,21 @@ pub enum Call<'a, K, S> {
 impl<K: Hash + Eq + Clone, S> Default for GraphCache<K, S> {
     /// A cache of 64 graphs.
     fn default() -> Self {
-        Self::new(DEFAULT_CAPACITY)
+        Self {
+            policy: Policy::new(DEFAULT_CAPACITY),
+            report: Report::default(),
+            is_enabled: true,
+        }
     }
 }
 
 impl<K: Hash + Eq + Clone, S> GraphCache<K, S> {
-    /// A cache that evicts the least recently used graph when it has more than `capacity`.
-    pub fn new(capacity: NonZeroUsize) -> Self {
-        Self {
-            policy: Policy::new(capacity.get()),
-            report: Report::default(),
-            is_enabled: true,
-        }
+    /// Keeps this many graphs instead of 64, and evicts the least recently used. It drops any that
+    /// it has.
+    #[must_use]
+    pub fn capacity(mut self, graphs: NonZeroUsize) -> Self {
+        self.policy = Policy::new(graphs.get());
+        self
     }
 
     /// Decides how to run a call that has this key and uses these buffers.
@@ -98,6 +101,11 @@ impl<K: Hash + Eq + Clone, S> GraphCache<K, S> {
     /// The executable that was used last.
     pub fn latest(&self) -> Option<&Executable> {
         self.policy.latest().map(|(executable, _)| executable)
+    }
+
+    /// That executable's graph, as a readable tree.
+    pub fn summary(&self) -> Option<String> {
+        Some(self.latest()?.graph().to_string())
     }
 
     /// How many graphs it holds.

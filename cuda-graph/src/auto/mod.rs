@@ -41,7 +41,7 @@ pub use self::report::{Fallback, Mode, Report};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// Setting `CUDA_GRAPH_DISABLE=1` makes every call in the process eager.
+/// Setting `CUDA_GRAPH_DISABLE=1` makes every call of every `AutoGraph` eager.
 pub struct AutoGraph<K = ()> {
     cache: GraphCache<K>,
     home: Home,
@@ -54,10 +54,11 @@ impl<K: Hash + Eq + Clone> AutoGraph<K> {
         Self { cache, home }
     }
 
-    /// Keeps this many graphs instead of 64, and evicts the least recently used. It starts afresh.
+    /// Keeps this many graphs instead of 64, and evicts the least recently used. It drops any that
+    /// it has.
     #[must_use]
     pub fn capacity(mut self, graphs: NonZeroUsize) -> Self {
-        self.cache = GraphCache::new(graphs);
+        self.cache = self.cache.capacity(graphs);
         self
     }
 

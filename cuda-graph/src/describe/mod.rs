@@ -12,7 +12,7 @@ pub(crate) mod testing;
 mod tests;
 
 pub use self::handle::{Node, NodeId};
-pub use self::op::{Kind, Op};
+pub(crate) use self::op::{Kind, Op};
 
 pub(crate) use self::description::{Description, MAX_NODES, Scope, Site};
 pub(crate) use self::hazards::check_accesses;

@@ -11,8 +11,7 @@ use crate::memory::Allocation;
 use crate::own::{Deferred, Owner};
 use crate::{Access, Refusal};
 
-#[allow(missing_debug_implementations, reason = "public only to sealed traits")]
-pub struct Op {
+pub(crate) struct Op {
     pub(crate) work: Work,
     /// For a copy: the source, then the destination. For a conditional: its flag.
     pub(crate) accesses: Vec<Access>,
@@ -93,7 +92,7 @@ pub(crate) struct Attributes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     Kernel,
     Copy,
     Fill,

@@ -105,14 +105,18 @@ impl<'a> StreamRef<'a> {
 
     pub(crate) fn begin_capture(self) -> Result<()> {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        let _alone = CAPTURE_STATE.write().unwrap_or_else(PoisonError::into_inner);
+        let _alone = CAPTURE_STATE
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamBeginCapture_v2(self.0, mode)) }
     }
 
     pub(crate) fn end_capture(self, context: &Arc<CudaContext>) -> Result<RawGraph> {
         let mut graph = ptr::null_mut();
-        let _alone = CAPTURE_STATE.write().unwrap_or_else(PoisonError::into_inner);
+        let _alone = CAPTURE_STATE
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive, and on success the graph is ours alone.
         unsafe {
             call!(cuStreamEndCapture(self.0, &mut graph))?;

@@ -6,12 +6,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use std::{fmt, thread};
 
-use crate::Result;
 use crate::driver::{Aside, Event};
 use crate::lower::Panics;
 use crate::order::{Lane, Mark};
 use crate::own::{Activity, Deferred, ReclaimOnDrop};
 use crate::sync::Mutex;
+use crate::{Error, Result};
 
 const FIRST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -95,7 +95,8 @@ impl Future for Completion {
             let shared = Arc::downgrade(&self.shared);
             thread::Builder::new()
                 .name("cuda-graph wait".into())
-                .spawn(move || watch(&shared))?;
+                .spawn(move || watch(&shared))
+                .map_err(Error::Io)?;
         }
         Poll::Pending
     }

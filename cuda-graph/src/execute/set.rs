@@ -45,7 +45,8 @@ impl Instance {
 
 impl Executable {
     /// The most launches in flight whose replaced resources an executable holds, for node updates
-    /// and likewise for whole-graph updates. An update after one more waits for the oldest.
+    /// and likewise for whole-graph updates. An update after one more waits for the oldest. The
+    /// number may change between versions.
     pub const MAX_SUPERSEDED: usize = MAX_SUPERSEDED;
 
     /// Gives one node another operation, for later launches. A refusal changes nothing.

@@ -1,14 +1,14 @@
 //! Graphviz output: our own, and the driver's.
 
 use std::ffi::CString;
-use std::{fs, io};
+use std::fs;
 
 use cuda_graph_sys::CUgraphDebugDot_flags as Flags;
 
 use super::{NodeId, Parameters, View, one_line};
 use crate::lower::{Panics, lower};
 use crate::own::Activity;
-use crate::{Graph, Problem, Result};
+use crate::{Error, Graph, Problem, Result};
 
 /// What [`Graph::to_driver_dot`] shows besides nodes and edges. All are off by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,14 +87,14 @@ impl Graph {
         if let Some(index) = single_use.filter(|_| description.sole_segment().is_none()) {
             return Err(Problem::SingleUse.at(description.name(index)));
         }
-        let file = tempfile::NamedTempFile::new()?;
-        let path =
-            CString::new(file.path().as_os_str().as_encoded_bytes()).map_err(io::Error::from)?;
+        let file = tempfile::NamedTempFile::new().map_err(Error::Io)?;
+        let path = CString::new(file.path().as_os_str().as_encoded_bytes())
+            .map_err(|error| Error::Io(error.into()))?;
         lower(self, &Panics::default())?
             .source
             .graph
             .with(|graph| graph.write_dot(&path, options.0))?;
-        Ok(String::from_utf8_lossy(&fs::read(file.path())?).into())
+        Ok(String::from_utf8_lossy(&fs::read(file.path()).map_err(Error::Io)?).into())
     }
 }
 

@@ -65,10 +65,11 @@ impl fmt::Debug for Access {
 
 /// Memory of `T`s that a node can use: a [`Buffer`](super::Buffer), a
 /// [`PinnedBuffer`](super::PinnedBuffer) or a [`Temporary`](super::Temporary).
+#[expect(private_bounds, reason = "sealed")]
 pub trait Operand<T>: Sealed<T> {}
 
 /// Generic, or another crate could make any buffer an `Operand` of a wider type of its own.
-pub trait Sealed<T> {
+pub(crate) trait Sealed<T> {
     fn access(&self, writes: bool) -> Access;
     fn elements(&self) -> usize;
 }

@@ -13,13 +13,13 @@ use crate::{DriverError, Result, driver};
 #[non_exhaustive]
 pub struct GraphMemory {
     /// Assigned to graphs now.
-    pub used: u64,
+    pub used: usize,
     /// The most that was used since the last trim.
-    pub peak_used: u64,
+    pub peak_used: usize,
     /// Taken from the system now, used or not.
-    pub reserved: u64,
+    pub reserved: usize,
     /// The most that was reserved since the last trim.
-    pub peak_reserved: u64,
+    pub peak_reserved: usize,
 }
 
 impl GraphMemory {
@@ -27,7 +27,7 @@ impl GraphMemory {
     #[doc(alias = "cuDeviceGetGraphMemAttribute")]
     pub fn of(context: &CudaContext) -> Result<Self> {
         Activity::allow_eager()?;
-        let read = |counter| driver::graph_memory(context, counter);
+        let read = |counter| driver::graph_memory(context, counter).map(|bytes| bytes as usize);
         Ok(Self {
             used: read(Counter::CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT)?,
             peak_used: read(Counter::CU_GRAPH_MEM_ATTR_USED_MEM_HIGH)?,

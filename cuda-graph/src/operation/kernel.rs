@@ -189,8 +189,7 @@ impl Describe for Kernel {
 
 /// The functions that have been looked up, so that a kernel used many times is queried once.
 #[derive(Default)]
-#[allow(missing_debug_implementations, reason = "public only to sealed traits")]
-pub struct Functions(rustc_hash::FxHashMap<usize, Arc<Function>>);
+pub(crate) struct Functions(rustc_hash::FxHashMap<usize, Arc<Function>>);
 
 impl Functions {
     /// Knows the function that `op` launches.

@@ -9,13 +9,15 @@ use crate::error::unnamed;
 use crate::{Graph, Result, Segment};
 
 pub use self::host::{Callback, RecordEvent, WaitEvent};
-pub use self::kernel::{Functions, Kernel};
+pub(crate) use self::kernel::Functions;
+pub use self::kernel::Kernel;
 pub use self::transfer::{Fill, Memcpy};
 
 /// What a node does: a [`Kernel`], [`Memcpy`], [`Fill`], [`Callback`], [`RecordEvent`],
 /// [`WaitEvent`], captured [`Segment`], or a child [`Graph`].
 ///
 /// Mistakes in one are reported when it is added or set, under the node's label.
+#[expect(private_bounds, reason = "sealed")]
 pub trait Operation: Describe {}
 
 /// The operations that an executable can [switch off](crate::Executable::set_enabled).
@@ -25,7 +27,7 @@ impl Switchable for Kernel {}
 impl Switchable for Memcpy {}
 impl Switchable for Fill {}
 
-pub trait Describe {
+pub(crate) trait Describe {
     const KIND: Kind;
 
     /// Returns the op, and the nodes that go inside it. Errors are left unnamed.

@@ -227,7 +227,9 @@ impl Player<'_> {
                     return Ok(s.memcpy_dtod(&from, &mut to)?);
                 }
                 if leaf.work == Work::Fill {
-                    return Ok(cuMemsetD32Async(to.address(), leaf.salt, 1, s.cu_stream()).result()?);
+                    return Ok(
+                        cuMemsetD32Async(to.address(), leaf.salt, 1, s.cu_stream()).result()?
+                    );
                 }
                 let mut launch = s.launch_builder(&self.stage.mix);
                 launch.arg(&mut to).arg(&from).arg(&leaf.salt);

@@ -151,7 +151,9 @@ fn disabled_captured_fill(rig: &Rig) -> Result<()> {
     };
     let program = |executable: &Executable| (rig.double.program)(executable.as_raw().addr() as u64);
     let executable = &mut running(graph()?)?;
-    let fill = executable.graph().node::<Fill>(executable.graph().nodes()?[1].id)?;
+    let fill = executable
+        .graph()
+        .node::<Fill>(executable.graph().nodes()?[1].id)?;
     change(rig, executable, |e| e.set_enabled(fill, false))?;
     let off = program(executable);
 
