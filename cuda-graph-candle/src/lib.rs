@@ -44,6 +44,8 @@ mod target;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod fingerprint;
 #[cfg(any(feature = "cuda", test))]
+mod flat;
+#[cfg(any(feature = "cuda", test))]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod pins;
 #[cfg(any(feature = "cuda", test))]

@@ -19,6 +19,7 @@ mod segments;
 #[cfg(feature = "cuda")]
 mod serving;
 #[cfg(feature = "cuda")]
+mod spread;
 mod stale;
 #[cfg(feature = "cuda")]
 mod stepper;

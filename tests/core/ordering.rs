@@ -339,3 +339,30 @@ fn an_adopted_slice_keeps_its_pending_work_and_stays_usable_by_cudarc() -> Resul
     assert_eq!(pinned.host()?.to_vec(), [7]);
     Ok(gpu.context.check_err()?)
 }
+
+/// The driver crashes if it is asked for a capture's details just as that ends.
+#[test]
+#[ignore = "needs a GPU"]
+fn launches_that_race_with_captures_of_their_stream_run_or_are_refused() -> Result<()> {
+    let gpu = Gpu::new()?;
+    let (launched, recorded) = (gpu.int(0)?, gpu.int(0)?);
+    let mut executable = build(&gpu, |g| g.launch(gpu.inc(&launched)))?.instantiate()?;
+    // SAFETY: what is captured never runs, and the other thread only launches an executable.
+    let capture = || build(&gpu, |g| unsafe { g.capture(|s| gpu.inc_on(s, &recorded)) }).map(drop);
+    let mut launches = 0;
+    thread::scope(|scope| {
+        let capturing = scope.spawn(|| (0..20_000).try_for_each(|_| capture()));
+        while !capturing.is_finished() {
+            match executable.launch() {
+                Err(Error::StreamCapturing) => {}
+                launch => launches += launch.map(|()| 1)?,
+            }
+        }
+        capturing
+            .join()
+            .expect("no panic")
+            .map_err(anyhow::Error::from)
+    })?;
+    assert_eq!(values([&launched, &recorded])?, [launches, 0]);
+    Ok(())
+}

@@ -36,7 +36,7 @@ use super::random::{self, Draw};
 use super::raw::{self, Stream};
 use super::recorder::{self, Handled, Stop};
 use super::registry::{self, TABLE};
-use super::sync_gate;
+use super::{spread, sync_gate};
 use crate::pins::Thing;
 
 #[doc(hidden)]
@@ -232,10 +232,27 @@ macro_rules! submissions {
 submissions! {
     cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Raw) on stream;
     cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Raw) on stream;
-    cuLaunchKernel(
-        function: Raw, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
-        block_z: u32, shared_bytes: u32, stream: Raw, arguments: Raw, extra: Raw
-    ) on stream;
+}
+
+#[inline]
+#[rustfmt::skip]
+pub unsafe fn cuLaunchKernel(
+    function: Raw, mut grid_x: u32, grid_y: u32, grid_z: u32, mut block_x: u32, block_y: u32,
+    block_z: u32, shared_bytes: u32, stream: Raw, arguments: Raw, extra: Raw,
+) -> u32 {
+    let handled = recorder::submit(Stream::from_raw(stream));
+    if recorder::is_for_replays() && [grid_y, grid_z, block_y, block_z] == [1; 4] {
+        // SAFETY: the caller's kernel.
+        [grid_x, block_x] = unsafe { spread::shape(function, grid_x, block_x) }
+            .unwrap_or([grid_x, block_x]);
+    }
+    // SAFETY: the caller's own call, or the same threads in other blocks if they cannot tell.
+    unless(handled, || unsafe {
+        real::cuLaunchKernel(
+            function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream,
+            arguments, extra,
+        )
+    })
 }
 
 pub unsafe fn cuStreamSynchronize(stream: Raw) -> u32 {
@@ -281,11 +298,18 @@ pub unsafe fn cuModuleLoad(module: *mut Raw, path: Raw) -> u32 {
 }
 
 pub unsafe fn cuModuleLoadData(module: *mut Raw, image: Raw) -> u32 {
-    // SAFETY: the caller's own call.
-    unsafe { created(real::cuModuleLoadData(module, image), module) }
+    // SAFETY: the caller's own call. On success it has written the handle.
+    unsafe {
+        let status = real::cuModuleLoadData(module, image);
+        if status == SUCCESS {
+            spread::note_load(*module, image);
+        }
+        created(status, module)
+    }
 }
 
 pub unsafe fn cuModuleUnload(module: Raw) -> u32 {
+    spread::note_unload(module);
     // SAFETY: the caller's own call.
     unsafe { destroy(Thing::Library, module, real::cuModuleUnload) }
 }

@@ -23,6 +23,7 @@ mod registry;
 mod replay;
 mod request;
 mod segment;
+mod spread;
 mod step;
 mod sync_gate;
 mod transfer;

@@ -42,6 +42,18 @@ pub(super) fn id_of(context: &CudaContext) -> usize {
     context.cu_ctx().expose_provenance()
 }
 
+/// The module of a kernel, as a number.
+///
+/// # Safety
+///
+/// `function` must be a live kernel.
+pub(super) unsafe fn module_of(function: *mut c_void) -> Option<usize> {
+    let mut module = ptr::null_mut();
+    // SAFETY: by the caller's contract.
+    let asked: Result<()> = unsafe { call!(cuFuncGetModule(&mut module, function.cast())) };
+    asked.ok().map(|()| module.addr())
+}
+
 /// Makes a context current until it is dropped. Hooks must leave the thread as they found it.
 pub(super) struct InContext(CUcontext);
 

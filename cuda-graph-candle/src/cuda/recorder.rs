@@ -105,8 +105,7 @@ enum Phase {
 
 struct State {
     phase: Phase,
-    /// Whether the step is meant to run now, so that stopping launches it.
-    runs_now: bool,
+    purpose: Purpose,
     began: Arc<Event>,
     capture_id: Option<u64>,
 }
@@ -137,6 +136,11 @@ fn with_state<R>(work: impl FnOnce(&mut State) -> R) -> Option<R> {
 }
 
 impl State {
+    /// Whether the step is meant to run now, so that stopping launches it.
+    fn runs_now(&self) -> bool {
+        self.purpose != Purpose::Segment
+    }
+
     fn gathered(&mut self) -> Option<&mut Gathered> {
         match &mut self.phase {
             Phase::Preparing(gathered) | Phase::Capturing(gathered, ..) => Some(gathered),
@@ -171,7 +175,7 @@ impl State {
             // The hooked call may be for another context, which must be current again afterwards.
             let _entered = InContext::enter(gathered.gpu.context());
             let ending = match self.end() {
-                _ if !self.runs_now => Ending::Lost(Error::NotRecordable {
+                _ if !self.runs_now() => Ending::Lost(Error::NotRecordable {
                     reason: stop.reason(),
                 }),
                 Ending::Recorded(recording) => recording
@@ -266,7 +270,7 @@ pub(super) fn upload(destination: u64, stream: Stream, read: impl FnOnce() -> Ve
 pub(super) fn draw(destination: u64, describe: impl FnOnce() -> Draw) -> Handled {
     let record = |state: &mut State| {
         let draw = describe();
-        if !state.runs_now {
+        if !state.runs_now() {
             return state.stop(Stop::Random);
         }
         state.record(random::stream_of(draw.generator), |gathered| {
@@ -288,6 +292,15 @@ pub(super) fn submit(stream: Stream) -> Handled {
         _ => state.stop(Stop::OtherStream),
     };
     with(submit).unwrap_or(Handled::No)
+}
+
+/// Whether work is being recorded for many launches, which repay some effort on the host.
+#[inline]
+pub(super) fn is_for_replays() -> bool {
+    let is_for_replays = |state: &mut State| {
+        matches!(state.phase, Phase::Capturing(..)) && state.purpose != Purpose::OneLaunch
+    };
+    with(is_for_replays).unwrap_or(false)
 }
 
 /// The cuBLAS handle to record a product on, in place of one with these settings.
@@ -354,7 +367,7 @@ impl Recorder {
         let id = gathered.watch.0;
         STATE.set(Some(Box::new(State {
             phase: Phase::Preparing(gathered),
-            runs_now: purpose != Purpose::Segment,
+            purpose,
             began,
             capture_id: None,
         })));
@@ -400,7 +413,7 @@ impl Recorder {
 
     pub(super) fn finish(self, has_failed: bool) -> Ending {
         if has_failed {
-            with(|state| state.runs_now.then(|| state.stop(Stop::StepFailed)));
+            with(|state| state.runs_now().then(|| state.stop(Stop::StepFailed)));
         }
         with(State::end).unwrap_or(Ending::Eager(Stop::NoWork))
     }

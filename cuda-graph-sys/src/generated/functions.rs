@@ -131,6 +131,7 @@ driver_functions! {
         attrib: CUfunction_attribute,
         hfunc: CUfunction,
     ) -> CUresult;
+    pub fn cuFuncGetModule(hmod: *mut CUmodule, hfunc: CUfunction) -> CUresult;
     pub fn cuFuncGetName(
         name: *mut *const ::core::ffi::c_char,
         hfunc: CUfunction,

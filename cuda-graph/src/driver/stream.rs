@@ -16,7 +16,7 @@ use crate::Result;
 const LEGACY_STREAMS: [usize; 2] = [0, 1];
 const PER_THREAD_STREAM: usize = 2;
 
-/// Asking about a stream while another thread begins or ends its capture can crash the driver.
+/// Asking for a capture's id and graph while another thread begins or ends it crashes the driver.
 static CAPTURE_STATE: RwLock<()> = RwLock::new(());
 
 /// A borrowed stream. Its context must be current whenever a method is called.
@@ -65,22 +65,35 @@ impl<'a> StreamRef<'a> {
 
     /// False also if the driver cannot say.
     pub(crate) fn is_captured(self) -> bool {
-        match self.capture() {
+        match self.is_active() {
             // The legacy stream gives this while a stream that it would wait for is captured.
             Err(crate::Error::Driver(e)) => {
                 e.code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT.0
             }
-            other => matches!(other, Ok(Some(_)) | Err(crate::Error::Capture(_))),
+            other => matches!(other, Ok(true) | Err(crate::Error::Capture(_))),
         }
     }
 
     /// Refuses a stream that is being captured, by whatever code.
     pub(crate) fn require_eager(self) -> Result<()> {
-        self.capture()?
-            .map_or(Ok(()), |_| Err(crate::Error::StreamCapturing))
+        match self.is_active()? {
+            true => Err(crate::Error::StreamCapturing),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether a capture is open. This much can be asked while any thread ends one.
+    fn is_active(self) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamIsCapturing(self.0, &mut status)) }?;
+        is_active(status)
     }
 
     fn capture(self) -> Result<Option<(u64, CUgraph)>> {
+        if !self.is_active()? {
+            return Ok(None);
+        }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut graph) = (0, ptr::null_mut());
         let _steady = CAPTURE_STATE.read().unwrap_or_else(PoisonError::into_inner);
@@ -96,11 +109,7 @@ impl<'a> StreamRef<'a> {
                 ptr::null_mut(),
             ))
         }?;
-        match status {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Some((id, graph))),
-            _ => Err(crate::CaptureError::Invalidated.into()),
-        }
+        Ok(is_active(status)?.then_some((id, graph)))
     }
 
     pub(crate) fn begin_capture(self) -> Result<()> {
@@ -131,6 +140,14 @@ impl<'a> StreamRef<'a> {
             Some((_, graph)) => unsafe { object.retain_in(graph) },
             None => Err(crate::CaptureError::Invalidated.into()),
         }
+    }
+}
+
+fn is_active(status: CUstreamCaptureStatus) -> Result<bool> {
+    match status {
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(false),
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(true),
+        _ => Err(crate::CaptureError::Invalidated.into()),
     }
 }
 

@@ -7,7 +7,7 @@ mod script;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cuda_graph_tests::gpu::Gpu;
 
 use self::model::{Leaf, Work};
@@ -17,13 +17,22 @@ use crate::support::{allocated_bytes, memory_returns_to};
 
 const SEEDS: Range<u64> = 0..100;
 
+/// `RANDOM_SEEDS=FIRST..END` plays others, such as those that a soak printed last.
+fn seeds() -> Result<Range<u64>> {
+    let Ok(text) = std::env::var("RANDOM_SEEDS") else {
+        return Ok(SEEDS);
+    };
+    let (first, end) = text.split_once("..").context("RANDOM_SEEDS is no range")?;
+    Ok(first.parse()?..end.parse()?)
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn random_graphs_updates_and_drops_agree_with_the_cpu() -> Result<()> {
     let gpu = Gpu::new()?;
     let (stage, before) = (Stage::new(&gpu)?, allocated_bytes(&gpu)?);
     let streams = [gpu.stream.clone(), gpu.context.new_stream()?];
-    let failures: Vec<_> = SEEDS
+    let failures: Vec<_> = seeds()?
         .filter_map(|seed| Some(format!("{:#}", stage.play(seed, &streams).err()?)))
         .collect();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));

@@ -38,6 +38,8 @@ impl Stage {
 
     /// Builds on the first stream, and launches on both.
     pub fn play(&self, seed: u64, streams: &[Arc<CudaStream>; 2]) -> Result<()> {
+        // A crash in the driver leaves no other trace of it.
+        println!("seed {seed}");
         let script = Script::new(seed);
         // Half of the cells are parts of one allocation, which forks then write side by side.
         let (apart, together) = script.start.split_at(CELLS / 2);

@@ -121,6 +121,12 @@ entry_points! {
         let (id, graph) = (driver.objects.create(Kind::Capture), driver.new_graph());
         driver.captures.insert(stream, Capture { id, graph, thread: thread::current().id() });
     }
+    fn cuStreamIsCapturing(driver, stream: u64, status: &mut Status) {
+        *status = match driver.capture_of(stream) {
+            Some(_) => Status::CU_STREAM_CAPTURE_STATUS_ACTIVE,
+            None => Status::CU_STREAM_CAPTURE_STATUS_NONE,
+        };
+    }
     fn cuStreamGetCaptureInfo_v3(
         driver, stream: u64, status: &mut Status, id: &mut u64, graph: &mut u64,
         _: usize, _: usize, _: usize,

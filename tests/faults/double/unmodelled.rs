@@ -14,7 +14,7 @@ macro_rules! unmodelled {
 
 unmodelled! {
     cuDeviceGetCount cuKernelGetFunction cuMemAlloc_v2 cuMemFree_v2 cuStreamBeginCaptureToGraph
-    cuStreamIsCapturing cuStreamUpdateCaptureDependencies_v2 cuStreamQuery cuLaunchKernelEx
+    cuStreamUpdateCaptureDependencies_v2 cuStreamQuery cuLaunchKernelEx
     cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams cuGraphHostNodeGetParams
     cuGraphHostNodeSetParams cuGraphEventRecordNodeGetEvent cuGraphEventRecordNodeSetEvent
     cuGraphEventWaitNodeGetEvent cuGraphEventWaitNodeSetEvent cuGraphAddExternalSemaphoresSignalNode
@@ -29,5 +29,5 @@ unmodelled! {
     cuGraphExecEventWaitNodeSetEvent cuGraphExecExternalSemaphoresSignalNodeSetParams
     cuGraphExecExternalSemaphoresWaitNodeSetParams cuGraphNodeGetEnabled
     cuGraphKernelNodeCopyAttributes cuGraphDebugDotPrint cuUserObjectRetain cuGraphReleaseUserObject
-    cuGraphNodeSetParams cuGraphExecNodeSetParams cuMemGetInfo_v2
+    cuGraphNodeSetParams cuGraphExecNodeSetParams cuMemGetInfo_v2 cuFuncGetModule
 }
