@@ -15,21 +15,27 @@ const SOLITARY: &str = "abs add addc and bfe bfi bra brev call clz copysign cos 
     ld lg2 lop3 mad madc max min mov mul neg not or popc prmt rcp rem ret rsqrt selp set setp shf \
     shl shr sin sqrt st sub subc tanh testp trap xor";
 
-/// Directives and registers that tie code to a block's shape, or bring in code that is not here.
-const TIES: [&str; 7] = [
-    ".shared", ".reqntid", ".extern", "cluster", "%lane", "%warp", "%nwarp",
+/// Directives and registers that tie code to a block's shape or bring in code that is not here.
+/// Line information is out too, since its directives lack the `;` that the reader goes by.
+const TIES: [&str; 8] = [
+    ".shared", ".reqntid", ".extern", "cluster", "%lane", "%warp", "%nwarp", ".file",
 ];
+/// It only ends the launch.
+const ASSERTION: &str = ".extern .func __assertfail";
 
 pub(crate) fn is_flat(ptx: &str) -> bool {
     let lines = ptx.lines().filter_map(|line| line.split("//").next());
-    let code = Vec::from_iter(lines).join("\n");
+    let code = Vec::from_iter(lines).join("\n").replace(ASSERTION, ".func");
     let mut functions = code.split(".entry").flat_map(|part| part.split(".func"));
     !TIES.iter().any(|tie| code.contains(tie)) && functions.all(is_flat_function)
 }
 
 /// Each instruction as its opcode and then its operands.
 fn instructions(function: &str) -> impl Iterator<Item = Vec<&str>> {
-    let body = function.split_once('{').map_or("", |(_, body)| body);
+    // A declaration has no body, and braces after it may hold a variable's value.
+    let body = (function.split_once('{'))
+        .filter(|(header, _)| !header.contains([';', '=']))
+        .map_or("", |(_, body)| body);
     body.split(';').filter_map(|statement| {
         let words = statement.split(|c: char| c.is_whitespace() || ",{}[]()+|".contains(c));
         let is_prefix = |word: &&str| word.ends_with(':') || word.starts_with('@');
@@ -87,6 +93,8 @@ mod tests {
     fn module(extra: &str) -> String {
         format!(
             ".version 9.0 // no bar.sync; here
+            .extern .func __assertfail(.param .b64 text);
+            .global .b8 text[2] = {{110, 111}};
             .visible .entry copy(.param .u64 to) {{
                 .reg .b32 %r<9>;
                 mov.u32 %r1, %ntid.x; mov.u32 %r2, %ctaid.x; mov.u32 %r3, %tid.x;
