@@ -10,6 +10,7 @@ use cuda_graph::{Callback, Completion, InstantiateOptions, Kernel, Parameters};
 use cuda_graph_tests::gpu::{Gpu, ONE_THREAD, compile, values};
 
 use crate::support::{How, build, counters};
+use crate::updating::{capture_incs, first};
 
 /// The smallest executor: it polls one future, and learns of wake-ups through a channel.
 pub struct Task {
@@ -208,5 +209,33 @@ fn an_awaited_completion_wakes_its_task_with_the_outcome() -> Result<()> {
         };
         assert_eq!(outcome, Poll::Ready(expected));
     }
+    Ok(())
+}
+
+/// The driver links all of these to one captured graph, and does not lock the links.
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_copy_instantiate_update_and_drop_one_segment_at_once() -> Result<()> {
+    const THREADS: i32 = 8;
+    const ROUNDS: i32 = 300;
+    let gpu = Gpu::new()?;
+    let a = gpu.int(0)?;
+    let segment = build(&gpu, |g| capture_incs(&gpu, g, &a, 3))?;
+    let round = |number: i32| -> Result<()> {
+        let graph = match number % 2 {
+            0 => segment.clone(),
+            _ => build(&gpu, |g| g.add(segment.clone()))?,
+        };
+        let mut executable = graph.instantiate()?;
+        executable.update(&graph)?;
+        executable.set_enabled(first::<Kernel>(&graph)?, false)?;
+        Ok(executable.launch()?)
+    };
+    std::thread::scope(|scope| {
+        let threads =
+            [(); THREADS as usize].map(|()| scope.spawn(|| (0..ROUNDS).try_for_each(round)));
+        (threads.into_iter()).try_for_each(|thread| thread.join().expect("no panic"))
+    })?;
+    assert_eq!(values([&a])?, [2 * THREADS * ROUNDS]);
     Ok(())
 }

@@ -10,7 +10,7 @@ use cuda_graph_sys::{
 use cudarc::driver::CudaContext;
 
 use super::node::Target;
-use super::{GraphRef, Handle, NodeHandle, NodeParams, StreamRef, destroy, raw_context};
+use super::{GraphRef, Handle, NodeHandle, NodeParams, StreamRef, destroy, links, raw_context};
 use crate::{Error, Refusal, Result};
 
 /// An error, with the node that the driver blames for it.
@@ -40,7 +40,6 @@ pub(crate) struct RawExecutable {
 impl RawExecutable {
     pub(crate) fn new(
         graph: GraphRef<'_>,
-
         flags: u64,
         upload_on: Option<StreamRef<'_>>,
     ) -> Result<Self, Rejection> {
@@ -51,13 +50,13 @@ impl RawExecutable {
         };
         let mut handle = ptr::null_mut();
         // SAFETY: the graph is ours alone for now, and the stream is alive.
-        unsafe {
+        links::following(|| unsafe {
             call!(cuGraphInstantiateWithParams(
                 &mut handle,
                 graph.handle,
                 &mut params
             ))
-        }
+        })
         .map_err(|error| Rejection::at(params.hErrNode_out, error))?;
         Ok(Self {
             handle: Handle(handle),
@@ -87,7 +86,9 @@ impl RawExecutable {
     pub(crate) fn update(&mut self, graph: GraphRef<'_>) -> Result<(), Rejection> {
         let mut info = CUgraphExecUpdateResultInfo::default();
         // SAFETY: the executable and the graph are ours alone for now.
-        let result = unsafe { call!(cuGraphExecUpdate_v2(self.handle.0, graph.handle, &mut info)) };
+        let result = links::following(|| unsafe {
+            call!(cuGraphExecUpdate_v2(self.handle.0, graph.handle, &mut info))
+        });
         result.map_err(|error| match error {
             Error::Driver(e) if e.code == CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE.0 => {
                 Rejection::at(info.errorNode, refusal(info.result).of_graph())
@@ -103,7 +104,7 @@ impl RawExecutable {
     pub(crate) unsafe fn set(&mut self, node: NodeHandle, params: &NodeParams<'_>) -> Result<()> {
         let target = Target::Executable(self.handle.0, node.0);
         // SAFETY: by the caller's contract.
-        unsafe { params.apply(target, raw_context(&self.context)) }.map(drop)
+        links::following(|| unsafe { params.apply(target, raw_context(&self.context)) }).map(drop)
     }
 
     /// # Safety
@@ -111,7 +112,9 @@ impl RawExecutable {
     /// As for `node` in [`set`](Self::set).
     pub(crate) unsafe fn set_enabled(&mut self, node: NodeHandle, enabled: bool) -> Result<()> {
         // SAFETY: by the caller's contract.
-        unsafe { call!(cuGraphNodeSetEnabled(self.handle.0, node.0, enabled.into())) }
+        links::following(|| unsafe {
+            call!(cuGraphNodeSetEnabled(self.handle.0, node.0, enabled.into()))
+        })
     }
 }
 
@@ -119,7 +122,7 @@ impl Drop for RawExecutable {
     fn drop(&mut self) {
         // SAFETY: we own the executable, and the driver lets running launches finish.
         destroy(&self.context, || unsafe {
-            call!(cuGraphExecDestroy(self.handle.0))
+            links::cutting(|| call!(cuGraphExecDestroy(self.handle.0)))
         });
     }
 }

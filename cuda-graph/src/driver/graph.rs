@@ -14,7 +14,7 @@ use cuda_graph_sys::{
 use cudarc::driver::CudaContext;
 
 use super::node::Target;
-use super::{Handle, NodeHandle, NodeParams, destroy, raw_context};
+use super::{Handle, NodeHandle, NodeParams, destroy, links, raw_context};
 use crate::Result;
 
 pub(crate) struct RawGraph {
@@ -62,7 +62,7 @@ impl Drop for RawGraph {
         if self.owned {
             // SAFETY: we own the graph, and executables do not depend on it.
             destroy(&self.context, || unsafe {
-                call!(cuGraphDestroy(self.handle.0))
+                links::cutting(|| call!(cuGraphDestroy(self.handle.0)))
             });
         }
     }
@@ -96,7 +96,7 @@ impl GraphRef<'_> {
         let mut clone = ptr::null_mut();
         // SAFETY: the graph is borrowed, and on success the clone is ours alone.
         unsafe {
-            call!(cuGraphClone(&mut clone, self.handle))?;
+            links::following(|| call!(cuGraphClone(&mut clone, self.handle)))?;
             Ok(RawGraph::adopt(clone, self.context))
         }
     }
@@ -246,7 +246,7 @@ impl GraphRef<'_> {
         let (mut node, after) = (ptr::null_mut(), raw_nodes(after));
         let (first, count) = (after.as_ptr(), after.len());
         // SAFETY: by the caller's contract.
-        unsafe {
+        links::following(|| unsafe {
             call!(cuGraphAddChildGraphNode(
                 &mut node,
                 self.handle,
@@ -254,7 +254,7 @@ impl GraphRef<'_> {
                 count,
                 child.handle
             ))
-        }?;
+        })?;
         Ok(Handle(node))
     }
 

@@ -17,6 +17,7 @@ macro_rules! call {
 mod executable;
 mod function;
 mod graph;
+mod links;
 mod memory;
 mod node;
 mod read;
