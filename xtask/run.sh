@@ -254,7 +254,7 @@ test_suite() {
     wrapper=(env CUDA_LAUNCH_BLOCKING=1 compute-sanitizer --tool memcheck --error-exitcode 99 --report-api-errors no
       --target-processes all --launch-timeout "$limit")
     start_report sanitize.txt
-    say "memcheck leaves out tests with \`exclusive\` or \`fault\` in their names, and those that hold launches in flight"
+    say "memcheck leaves out tests with \`exclusive\`, \`lengthy\` or \`fault\` in their names, and those that hold launches in flight"
   else
     start_report tests.txt
   fi
@@ -267,7 +267,7 @@ test_suite() {
   for program in "$programs"/examples/*; do names+=("example::${program##*/}"); done
   select_names "${names[@]}"
   for name in "${selected[@]}"; do
-    if [[ $suite == sanitize && ($name == *exclusive* || ${name//default/} == *fault*) ]]; then
+    if [[ $suite == sanitize && ($name == *exclusive* || $name == *lengthy* || ${name//default/} == *fault*) ]]; then
       say "left out $name"
     elif [[ $name == *exclusive* ]]; then
       exclusive+=("$name")

@@ -17,9 +17,8 @@ const SOLITARY: &str = "abs add addc and bfe bfi bra brev call clz copysign cos 
 
 /// Directives and registers that tie code to a block's shape or bring in code that is not here.
 /// Line information is out too, since its directives lack the `;` that the reader goes by.
-const TIES: [&str; 8] = [
-    ".shared", ".reqntid", ".extern", "cluster", "%lane", "%warp", "%nwarp", ".file",
-];
+const TIES: &str =
+    ".shared .reqntid .extern .volatile cluster %lane %warp %nwarp %smid %envreg .file";
 /// It only ends the launch.
 const ASSERTION: &str = ".extern .func __assertfail";
 
@@ -27,14 +26,14 @@ pub(crate) fn is_flat(ptx: &str) -> bool {
     let lines = ptx.lines().filter_map(|line| line.split("//").next());
     let code = Vec::from_iter(lines).join("\n").replace(ASSERTION, ".func");
     let mut functions = code.split(".entry").flat_map(|part| part.split(".func"));
-    !TIES.iter().any(|tie| code.contains(tie)) && functions.all(is_flat_function)
+    !TIES.split(' ').any(|tie| code.contains(tie)) && functions.all(is_flat_function)
 }
 
 /// Each instruction as its opcode and then its operands.
 fn instructions(function: &str) -> impl Iterator<Item = Vec<&str>> {
-    // A declaration has no body, and braces after it may hold a variable's value.
+    // After a mere declaration, braces hold a variable's value.
     let body = (function.split_once('{'))
-        .filter(|(header, _)| !header.contains([';', '=']))
+        .filter(|(header, _)| !header.trim_end().ends_with('='))
         .map_or("", |(_, body)| body);
     body.split(';').filter_map(|statement| {
         let words = statement.split(|c: char| c.is_whitespace() || ",{}[]()+|".contains(c));
@@ -129,6 +128,8 @@ mod tests {
             "cvt.u64.u32 %rd2, %ctaid.x;",
             "mov.u32 %r7, %tid.y;",
             "mov.u32 %r7, %laneid;",
+            "mov.u32 %r7, %smid;",
+            "} .entry other() .pragma \"nounroll\"; { bar.sync 0;",
             "mov.u32 %r1, %tid.x;",
             "mov.u32 %r1, 1024;",
             "mad.lo.s32 %r7, %r2, 1024, %r3;",

@@ -1,8 +1,5 @@
 //! Thousands of tokens through one `Stepper`.
 
-use std::thread;
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 use candle_transformers::models::llama::{Cache, Llama};
@@ -14,8 +11,6 @@ use crate::support::pool_bytes;
 const SEQUENCES: usize = 8;
 const TOKENS: usize = 250;
 const BUDGET: usize = 32 << 20;
-/// The driver releases what a launch held on a thread of its own, some time after the launch.
-const RELEASE_DELAY: Duration = Duration::from_millis(200);
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -48,7 +43,6 @@ fn two_thousand_tokens_stay_within_a_budget_and_do_not_grow() -> Result<()> {
             .with_context(|| format!("sequence {sequence} [{}]", stepper.report()))?;
         ensure!(text == expected, "sequence {sequence} differs from eager");
         device.synchronize()?;
-        thread::sleep(RELEASE_DELAY);
         let (pool, memory) = (pool_bytes(&device)?, stepper.memory());
         println!("after sequence {sequence}: pool {pool}, {memory:?}");
         usage.push((pool, memory.reserved));

@@ -52,7 +52,7 @@ fn prepared_buckets_replay_every_length_with_fresh_padding() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn ten_thousand_calls_over_two_hundred_shapes_stay_within_the_budget() -> Result<()> {
+fn ten_thousand_calls_over_two_hundred_shapes_stay_within_the_budget_lengthy() -> Result<()> {
     const BUDGET: usize = 24 << 20;
     let device = gpu()?;
     let (source, total) = (full(1.0, 200 * 4096, &device)?, full(0.0, 1, &device)?);

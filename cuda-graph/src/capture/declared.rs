@@ -82,9 +82,9 @@ pub(crate) fn enrol(lane: &Lane, accesses: &[Access]) -> Result<Membership> {
         return Ok(Membership::Recorded);
     }
     // Inside `call`, no capture of ours can be open on the stream, so any other is foreign.
-    lane.call(|stream| match stream.capture_id()? {
-        None => Ok::<_, Error>(Membership::Eager),
-        Some(_) => {
+    lane.call(|stream| match stream.is_recording()? {
+        false => Ok::<_, Error>(Membership::Eager),
+        true => {
             stream.attach(&UserObject::new(Box::new(accesses.to_vec()))?)?;
             Ok(Membership::Recorded)
         }

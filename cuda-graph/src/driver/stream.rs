@@ -60,12 +60,12 @@ impl<'a> StreamRef<'a> {
 
     /// The id of the capture that the stream is in. An invalidated capture has none that counts.
     pub(crate) fn capture_id(self) -> Result<Option<u64>> {
-        Ok(self.capture()?.map(|(id, _)| id))
+        self.with_capture(|id, _| Ok(id))
     }
 
     /// False also if the driver cannot say.
     pub(crate) fn is_captured(self) -> bool {
-        match self.is_active() {
+        match self.is_recording() {
             // The legacy stream gives this while a stream that it would wait for is captured.
             Err(crate::Error::Driver(e)) => {
                 e.code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT.0
@@ -76,22 +76,23 @@ impl<'a> StreamRef<'a> {
 
     /// Refuses a stream that is being captured, by whatever code.
     pub(crate) fn require_eager(self) -> Result<()> {
-        match self.is_active()? {
+        match self.is_recording()? {
             true => Err(crate::Error::StreamCapturing),
             false => Ok(()),
         }
     }
 
     /// Whether a capture is open. This much can be asked while any thread ends one.
-    fn is_active(self) -> Result<bool> {
+    pub(crate) fn is_recording(self) -> Result<bool> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamIsCapturing(self.0, &mut status)) }?;
         is_active(status)
     }
 
-    fn capture(self) -> Result<Option<(u64, CUgraph)>> {
-        if !self.is_active()? {
+    /// Calls `look` with the id and the graph of the open capture, which we cannot end meanwhile.
+    fn with_capture<R>(self, look: impl FnOnce(u64, CUgraph) -> Result<R>) -> Result<Option<R>> {
+        if !self.is_recording()? {
             return Ok(None);
         }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
@@ -109,7 +110,7 @@ impl<'a> StreamRef<'a> {
                 ptr::null_mut(),
             ))
         }?;
-        Ok(is_active(status)?.then_some((id, graph)))
+        is_active(status)?.then(|| look(id, graph)).transpose()
     }
 
     pub(crate) fn begin_capture(self) -> Result<()> {
@@ -135,11 +136,9 @@ impl<'a> StreamRef<'a> {
 
     /// Makes the graph that the stream is being captured into hold `object`.
     pub(crate) fn attach(self, object: &UserObject) -> Result<()> {
-        match self.capture()? {
-            // SAFETY: the driver has just lent this graph, and allows attaching in mid-capture.
-            Some((_, graph)) => unsafe { object.retain_in(graph) },
-            None => Err(crate::CaptureError::Invalidated.into()),
-        }
+        // SAFETY: the driver has just lent this graph, and allows attaching in mid-capture.
+        self.with_capture(|_, graph| unsafe { object.retain_in(graph) })?
+            .ok_or_else(|| crate::CaptureError::Invalidated.into())
     }
 }
 

@@ -43,8 +43,8 @@ pub struct Executable {
     /// One entry for each earlier version that the driver holds for launches in flight.
     old_versions: Retirement<Mark, (), ()>,
     disabled: BTreeSet<Site>,
-    /// Disabled fills that an update has put back to work. Nothing is launched while there are any.
-    undiverted: BTreeSet<Site>,
+    /// The nodes that the driver may not have as `disabled` says. Nothing is launched until it has.
+    unsettled: BTreeSet<Site>,
     options: InstantiateOptions,
     panics: Panics,
     /// The lane of the latest launch, kept to save looking it up.
@@ -68,6 +68,7 @@ impl Instance {
         graph: &Graph,
         options: InstantiateOptions,
         panics: &Panics,
+        disabled: &BTreeSet<Site>,
     ) -> Result<(Anchored<Self>, Anchored<Version>)> {
         let _span =
             tracing::debug_span!("instantiate", nodes = graph.description.nodes.len()).entered();
@@ -98,13 +99,16 @@ impl Instance {
         } else {
             instantiate(None)
         }?;
-        lowered.lease.keep();
-        let instance = Self {
+        let mut instance = Self {
             raw: Deferred::new(raw),
             source,
             captured_nodes: FxHashMap::default(),
             sinks: Vec::new(),
         };
+        for &site in disabled {
+            instance.set_enabled(&version, site, false)?;
+        }
+        lowered.lease.keep();
         Ok((Anchored::new(instance), version))
     }
 }
@@ -127,7 +131,7 @@ impl Graph {
     /// Makes an executable, with options.
     pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
         let panics = Panics::default();
-        let (instance, version) = Instance::new(self, options, &panics)?;
+        let (instance, version) = Instance::new(self, options, &panics, &BTreeSet::new())?;
         let mut claims = Claims::new();
         version.add_claims(&mut claims);
         Ok(Executable {
@@ -136,7 +140,7 @@ impl Graph {
             version,
             old_versions: Retirement::default(),
             disabled: BTreeSet::new(),
-            undiverted: BTreeSet::new(),
+            unsettled: BTreeSet::new(),
             options,
             panics,
             lane: self.home.lane().clone(),
@@ -174,7 +178,7 @@ impl Executable {
         let _span = tracing::trace_span!("launch").entered();
         Activity::allow_eager()?;
         self.lane.context().bind()?;
-        self.divert_fills()?;
+        self.settle()?;
         let (lane, raw) = (&self.lane, &mut self.instance.raw);
         // The driver would refuse too, but spoil the capture in doing so.
         StreamRef::of(lane.stream()).require_eager()?;
@@ -218,7 +222,7 @@ impl Executable {
         Activity::allow_eager()?;
         let lane = self.version.graph.home.lane().here();
         lane.context().bind()?;
-        self.divert_fills()?;
+        self.settle()?;
         lane.call(|stream| {
             stream
                 .require_eager()

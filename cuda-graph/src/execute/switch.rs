@@ -125,7 +125,7 @@ impl Executable {
         } else {
             self.disabled.insert(site);
         }
-        self.undiverted.remove(&site);
+        self.unsettled.remove(&site);
         Ok(())
     }
 
@@ -134,22 +134,33 @@ impl Executable {
         (changed.into_iter()).try_for_each(|site| self.switch(site, !sites.contains(&site)))
     }
 
-    /// Keeps the nodes at `updated` off, if they were. The update cannot be undone, so a failure is
-    /// left for the next launch to retry and report.
+    /// Undoes [`disable_only`](Self::disable_only).
+    pub(super) fn go_back_to(&mut self, disabled: BTreeSet<Site>) {
+        self.unsettled.extend(&disabled ^ &self.disabled);
+        self.disabled = disabled;
+        self.try_to_settle();
+    }
+
+    /// Keeps the nodes at `updated` off, if they were.
     pub(super) fn keep_disabled(&mut self, updated: impl IntoIterator<Item = Site>) {
         let description = &self.version.graph.description;
         let is_diverted =
             |site: &Site| self.disabled.contains(site) && is_captured_fill(description, *site);
-        (self.undiverted).extend(updated.into_iter().filter(is_diverted));
-        if let Err(error) = self.divert_fills() {
-            tracing::debug!(%error, "a disabled fill has yet to be diverted");
+        (self.unsettled).extend(updated.into_iter().filter(is_diverted));
+        self.try_to_settle();
+    }
+
+    /// For a caller that cannot fail any more. The next launch retries, and reports the error.
+    fn try_to_settle(&mut self) {
+        if let Err(error) = self.settle() {
+            tracing::debug!(%error, "a node has yet to be switched");
         }
     }
 
     #[inline]
-    pub(super) fn divert_fills(&mut self) -> Result<()> {
-        while let Some(&site) = self.undiverted.first() {
-            self.switch(site, false)?;
+    pub(super) fn settle(&mut self) -> Result<()> {
+        while let Some(&site) = self.unsettled.first() {
+            self.switch(site, !self.disabled.contains(&site))?;
         }
         Ok(())
     }

@@ -53,14 +53,11 @@ impl Executable {
         };
         tracing::debug!(node, %reason, "update refused, instantiating anew");
         let disabled = self.disabled_in(graph);
-        let (mut instance, version) = Instance::new(graph, self.options, &self.panics)?;
-        for &site in &disabled {
-            instance.set_enabled(&version, site, false)?;
-        }
+        let (instance, version) = Instance::new(graph, self.options, &self.panics, &disabled)?;
         let in_flight = self.in_flight();
         self.instance.hold_until(in_flight);
         (self.instance, self.disabled) = (instance, disabled);
-        self.undiverted.clear();
+        self.unsettled.clear();
         self.adopt(version);
         Ok(Updated::Reinstantiated { node, reason })
     }
@@ -71,6 +68,8 @@ impl Executable {
             return Err(Error::ForeignContext);
         }
         self.old_versions.make_room(self.claims.last().as_ref())?;
+        self.lane.context().bind()?;
+        self.settle()?;
         compare(&self.graph().description, &graph.description)?;
         let lowered = lower(graph, &self.panics)?;
         if self.version.unfreed.is_some() || !lowered.unfreed.is_empty() {
@@ -87,7 +86,8 @@ impl Executable {
                 .map_err(|rejection| explain(rejection, graph, &source))
         });
         if updated.is_err() {
-            return self.disable_only(&disabled_before).and(updated);
+            self.go_back_to(disabled_before);
+            return updated;
         }
         lowered.lease.keep();
         self.adopt(version);

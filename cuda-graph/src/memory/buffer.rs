@@ -62,7 +62,7 @@ impl<T: Pod> Buffer<T> {
         crate::own::drain();
         let home = Lane::of(stream);
         home.context().bind()?;
-        if StreamRef::of(stream).capture_id()?.is_some() {
+        if StreamRef::of(stream).is_recording()? {
             // On the stream this would be an allocation node, which lasts for one launch only.
             return Self::new(Allocation::ready(home.context(), bytes)?, len, home);
         }

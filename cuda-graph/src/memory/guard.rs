@@ -82,7 +82,7 @@ impl Opened {
     /// A guard may be used after a capture has begun or ended, and then counts as what it is now.
     fn address(&self) -> &u64 {
         capture::declare(&self.access);
-        if !self.is_eager.get() && matches!(StreamRef::of(&self.stream).capture_id(), Ok(None)) {
+        if !self.is_eager.get() && matches!(StreamRef::of(&self.stream).is_recording(), Ok(false)) {
             // cudarc's traits cannot return an error, and going on would be a race.
             self.order()
                 .expect("a guard was used after its capture, while its buffer was busy");

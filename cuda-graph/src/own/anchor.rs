@@ -116,12 +116,12 @@ impl Parting {
     fn hand_to_driver(&self) -> Result<()> {
         let context = self.0.end.context();
         context.bind()?;
-        let (stream, mut keeper) = (
+        let (stream, mut graph) = (
             PrivateStream::new(context.cudarc())?,
             RawGraph::new(context.cudarc())?,
         );
         self.0.end.precede_stream(stream.get())?;
-        let keeper = keeper.get().expect("a new graph has no parent");
+        let keeper = graph.get().expect("a new graph has no parent");
         // SAFETY: the node names nothing.
         unsafe { keeper.add(&[], &NodeParams::Empty) }?;
         let launch_end = Event::new(context.cudarc())?;
@@ -134,6 +134,8 @@ impl Parting {
         keeper.attach(&UserObject::new(Box::new(kept))?)?;
         let mut keeper =
             RawExecutable::new(keeper, 0, None).map_err(|rejection| rejection.error)?;
+        // The driver frees a running executable on its own thread, which must find no link to cut.
+        drop(graph);
         // SAFETY: it runs nothing.
         unsafe { keeper.launch(stream.get()) }
     }

@@ -133,7 +133,7 @@ fn smollm_agrees_with_stock_at_256_positions_exclusive() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 #[ignore = "needs a GPU"]
-fn two_layers_of_llama1b_agree_with_stock_at_256_positions() -> Result<()> {
+fn two_layers_of_llama1b_agree_with_stock_at_256_positions_lengthy() -> Result<()> {
     let mut config = configs::llama_json(&configs::llama1b());
     (config["num_hidden_layers"], config["vocab_size"]) = (json!(2), json!(8000));
     Trial::new(config, 256, &crate::support::gpu()?)?.run(&super::FLOATS)

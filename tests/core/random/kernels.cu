@@ -7,3 +7,5 @@ extern "C" __global__ void mix(unsigned *to, const unsigned *from, unsigned salt
 }
 
 extern "C" __global__ void pick(unsigned *flag, const unsigned *from, unsigned choices) { *flag = *from % choices; }
+
+extern "C" __global__ void idle() {}

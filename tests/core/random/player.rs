@@ -18,6 +18,7 @@ use super::script::{Action, Script};
 pub struct Stage {
     mix: CudaFunction,
     pick: CudaFunction,
+    idle: CudaFunction,
     /// Each graph keeps one token.
     drops: Drops,
     built: AtomicUsize,
@@ -30,6 +31,7 @@ impl Stage {
         Ok(Self {
             mix: module.load_function("mix")?,
             pick: module.load_function("pick")?,
+            idle: module.load_function("idle")?,
             drops: Drops::default(),
             built: AtomicUsize::new(0),
             updated_in_place: AtomicUsize::new(0),
@@ -49,6 +51,7 @@ impl Stage {
         let mut player = Player {
             stage: self,
             streams,
+            side: streams[0].context().new_stream()?,
             cells: apart.chain(parts).collect::<Result<_, _>>()?,
             graphs: Vec::new(),
             executables: Vec::new(),
@@ -84,6 +87,8 @@ impl Stage {
 struct Player<'a> {
     stage: &'a Stage,
     streams: &'a [Arc<CudaStream>; 2],
+    /// For a branch inside a capture.
+    side: Arc<CudaStream>,
     cells: Vec<Buffer<u32>>,
     graphs: Vec<Graph>,
     executables: Vec<Executable>,
@@ -233,9 +238,20 @@ impl Player<'_> {
                         cuMemsetD32Async(to.address(), leaf.salt, 1, s.cu_stream()).result()?
                     );
                 }
+                let is_forked = leaf.label.ends_with(['0', '2', '4', '6', '8']);
+                if is_forked {
+                    self.side.join(s)?;
+                }
                 let mut launch = s.launch_builder(&self.stage.mix);
                 launch.arg(&mut to).arg(&from).arg(&leaf.salt);
-                Ok(launch.launch(ONE_THREAD).map(drop)?)
+                launch.launch(ONE_THREAD)?;
+                if is_forked {
+                    self.side
+                        .launch_builder(&self.stage.idle)
+                        .launch(ONE_THREAD)?;
+                    s.join(&self.side)?;
+                }
+                Ok(())
             })
         }
         .map(drop)
