@@ -20,6 +20,7 @@ mod segments;
 mod serving;
 #[cfg(feature = "cuda")]
 mod spread;
+#[cfg(feature = "cuda")]
 mod stale;
 #[cfg(feature = "cuda")]
 mod stepper;
