@@ -272,7 +272,7 @@ entry_points! {
     }
     fn cuGraphMemsetNodeGetParams(driver, node: u64, params: &mut CUDA_MEMSET_NODE_PARAMS) {
         let Work::Fill(to) = *driver.work(node) else { return WRONG_KIND };
-        params.dst = to;
+        (params.dst, params.elementSize, params.width, params.height) = (to, 4, 1, 1);
     }
     fn cuGraphMemAllocNodeGetParams(driver, node: u64, params: &mut CUDA_MEM_ALLOC_NODE_PARAMS) {
         let Work::Alloc(address) = *driver.work(node) else { return WRONG_KIND };
