@@ -1,7 +1,7 @@
 //! Records candle's elementwise kernels in smaller blocks.
 //!
 //! candle launches them in blocks of 1,024 threads, so a small tensor occupies few of the
-//! multiprocessors. Eagerly the host hides that, but in a replay it is a tenth of the time. The same
+//! multiprocessors. Eagerly the host hides that, but a replay is bound by the kernels. The same
 //! threads in more blocks give the same bits, provided that the module's PTX is [flat](crate::flat).
 
 use std::ffi::c_void;

@@ -134,7 +134,7 @@ impl Parting {
         keeper.attach(&UserObject::new(Box::new(kept))?)?;
         let mut keeper =
             RawExecutable::new(keeper, 0, None).map_err(|rejection| rejection.error)?;
-        // The driver frees a running executable on its own thread, which must find no link to cut.
+        // The driver frees a running executable later, outside our lock, so no link may be left.
         drop(graph);
         // SAFETY: it runs nothing.
         unsafe { keeper.launch(stream.get()) }

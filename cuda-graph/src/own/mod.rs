@@ -42,7 +42,8 @@ pub(crate) fn pause() -> Pause {
 /// Call it when you need the memory back and will do none of those.
 ///
 /// Nothing is dropped while any thread has a capture open, or when called from a host callback. What
-/// was dropped during a launch is certain to go once you have waited for that launch's stream.
+/// was dropped during a launch goes at once if that launch's stream is idle, and otherwise shortly
+/// after the launch has ended.
 pub fn reclaim() {
     if Activity::current() == Activity::Idle {
         anchor::recall_ended();
