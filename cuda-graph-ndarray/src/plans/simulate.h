@@ -56,6 +56,8 @@ unsigned __float2uint_rz(float a) { return __double2uint_rz(a); }
 long long __double2ll_rz(double a) { return a >= 0x1p63 ? ~0ull >> 1 : (long long)fmax(a, -0x1p63); }
 long long __float2ll_rz(float a) { return __double2ll_rz(a); }
 long long __double2ll_rn(double a) { return llrint(a); }
+double normcdf(double a) { return erfc(-a * M_SQRT1_2) / 2; }
+float normcdff(float a) { return normcdf(a); }
 template <class T> T rsqrt(T a) { return 1 / sqrt(a); }
 template <class T> void atomicAdd(T *to, T value) { *to += value; }
 template <class T> void atomicOr(T *to, T value) { *to |= value; }

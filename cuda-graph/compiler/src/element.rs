@@ -88,6 +88,35 @@ impl Scalar {
         }
     }
 
+    /// The scalar whose bits are the low ones of `bits`.
+    pub fn from_bits(kind: Kind, bits: u64) -> Self {
+        match kind {
+            Kind::F16 => Self::F16(f16::from_bits(bits as u16)),
+            Kind::BF16 => Self::BF16(bf16::from_bits(bits as u16)),
+            Kind::F32 => Self::F32(f32::from_bits(bits as u32)),
+            Kind::F64 => Self::F64(f64::from_bits(bits)),
+            Kind::U8 => Self::U8(bits as u8),
+            Kind::U32 => Self::U32(bits as u32),
+            Kind::I32 => Self::I32(bits as i32),
+            Kind::I64 => Self::I64(bits as i64),
+            Kind::Bool => Self::Bool(bits != 0),
+        }
+    }
+
+    pub fn to_bits(self) -> u64 {
+        match self {
+            Self::F16(number) => number.to_bits().into(),
+            Self::BF16(number) => number.to_bits().into(),
+            Self::F32(number) => number.to_bits().into(),
+            Self::F64(number) => number.to_bits(),
+            Self::U8(number) => number.into(),
+            Self::U32(number) => number.into(),
+            Self::I32(number) => number.cast_unsigned().into(),
+            Self::I64(number) => number.cast_unsigned(),
+            Self::Bool(holds) => holds.into(),
+        }
+    }
+
     pub fn kind(self) -> Kind {
         match self {
             Self::F16(_) => Kind::F16,

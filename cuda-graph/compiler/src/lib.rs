@@ -3,8 +3,8 @@
 //! **This crate is internal.** Any release may change any of it, so use one of those two instead.
 //!
 //! A front end builds a [`program::Program`], and checks its shapes. [`evaluate`] runs it on the
-//! CPU. [`plan`] turns it into kernels over planned memory, and [`nvrtc`] compiles those. Nothing
-//! here needs a GPU.
+//! CPU. [`plan`] turns it into kernels that take every size as an argument, and [`specialize`] into
+//! kernels that have most sizes compiled in. [`nvrtc`] compiles either. Nothing here needs a GPU.
 
 #![allow(missing_docs, reason = "only the adapters use this API")]
 
@@ -18,3 +18,5 @@ pub mod plan;
 pub mod program;
 pub mod rewrite;
 mod schedule;
+pub mod size;
+pub mod specialize;

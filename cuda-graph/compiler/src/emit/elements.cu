@@ -50,6 +50,9 @@ template <class T> INLINE T signum(T a) { return a != a ? a : copysign(T(1), a);
 template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }
 
+INLINE f32 normal_cdf(f32 a) { return normcdff(a); }
+INLINE f64 normal_cdf(f64 a) { return normcdf(a); }
+
 // NVIDIA's compilers take an absolute value to be non-negative, and fold a negation into its user.
 // Both are wrong for the lowest integer. They cannot know that this is zero, so they see neither.
 __constant__ u32 opaque_zero;

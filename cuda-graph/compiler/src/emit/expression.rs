@@ -369,11 +369,12 @@ impl<'a> Emitter<'a> {
 }
 
 /// `kind` is the type of the result.
-fn call(function: Function, kind: Kind, operands: &[String]) -> String {
+pub(crate) fn call(function: Function, kind: Kind, operands: &[String]) -> String {
     let name = match function {
         Function::Cast => return format!("to_{}({})", type_name(kind), operands[0]),
         Function::Select => return format!("{} ? {} : {}", operands[0], operands[1], operands[2]),
         Function::Compare(comparison) => return operands.join(operator(comparison)),
+        Function::MulAdd => "fma",
         Function::Neg => "negate",
         Function::Abs => "magnitude",
         Function::Math(function) => math(function),
@@ -402,6 +403,8 @@ fn binary(function: Binary) -> &'static str {
         Binary::Rem => "modulo",
         Binary::Min => "lesser",
         Binary::Max => "greater",
+        Binary::MinNumber => "fmin",
+        Binary::MaxNumber => "fmax",
         Binary::Pow => "pow",
         Binary::Atan2 => "atan2",
         Binary::Hypot => "hypot",
@@ -424,6 +427,7 @@ fn math(function: Math) -> &'static str {
         Math::Sqrt => "sqrt",
         Math::Rsqrt => "rsqrt",
         Math::Erf => "erf",
+        Math::NormCdf => "normal_cdf",
         Math::Cbrt => "cbrt",
         Math::Exp => "exp",
         Math::Exp2 => "exp2",

@@ -9,7 +9,7 @@ use crate::element::{Kind, Scalar};
 use crate::program::{Reduction, Value};
 use crate::schedule::Schedule;
 
-pub(super) fn type_name(kind: Kind) -> &'static str {
+pub(crate) fn type_name(kind: Kind) -> &'static str {
     match kind {
         Kind::F16 => "f16",
         Kind::BF16 => "bf16",
@@ -24,7 +24,7 @@ pub(super) fn type_name(kind: Kind) -> &'static str {
 }
 
 /// The prelude's struct for a reduction.
-pub(super) fn reducer(reduction: Reduction, kind: Kind) -> String {
+pub(crate) fn reducer(reduction: Reduction, kind: Kind) -> String {
     format!("{reduction:?}<{}>", type_name(kind))
 }
 
@@ -39,8 +39,38 @@ pub(super) struct Parameters<'a> {
     names: HashMap<Meaning, String>,
     declarations: Vec<String>,
     arguments: Vec<Argument>,
-    /// The first few distinct operations, for the kernel's name.
-    operations: Vec<String>,
+    operations: Operations,
+}
+
+/// The first few distinct operations of a kernel, for its name.
+#[derive(Default)]
+pub(crate) struct Operations(Vec<String>);
+
+impl Operations {
+    pub(crate) fn mention(&mut self, operation: &dyn Display) {
+        const MOST: usize = 6;
+        if self.0.len() < MOST {
+            let word = format!("_{operation}");
+            if !self.0.contains(&word) {
+                self.0.push(word);
+            }
+        }
+    }
+
+    /// `definition` has the kernel's parameters and its body, and `threads` the size of its blocks.
+    pub(crate) fn source(&self, stem: &str, threads: &dyn Display, definition: &str) -> Source {
+        let mut hasher = DefaultHasher::new();
+        definition.hash(&mut hasher);
+        let operations = match self.0.concat() {
+            none if none.is_empty() => "_copy".into(),
+            some => some,
+        };
+        let name = format!("{stem}{operations}_{:016x}", hasher.finish());
+        let text = indent(&format!(
+            "extern \"C\" __global__ void __launch_bounds__({threads})\n{name}{definition}"
+        ));
+        Source { name, text }
+    }
 }
 
 impl<'a> Parameters<'a> {
@@ -56,7 +86,7 @@ impl<'a> Parameters<'a> {
             names: HashMap::new(),
             declarations: Vec::new(),
             arguments: Vec::new(),
-            operations: Vec::new(),
+            operations: Operations::default(),
         }
     }
 
@@ -72,13 +102,7 @@ impl<'a> Parameters<'a> {
 
     /// Puts an operation in the kernel's name.
     pub(super) fn mention(&mut self, operation: &dyn Display) {
-        const MOST: usize = 6;
-        if self.operations.len() < MOST {
-            let word = format!("_{operation}");
-            if !self.operations.contains(&word) {
-                self.operations.push(word);
-            }
-        }
+        self.operations.mention(operation);
     }
 
     fn pointer_type(&self, value: Value) -> String {
@@ -162,9 +186,6 @@ impl<'a> Parameters<'a> {
         body: &str,
         grid: (usize, usize),
     ) -> Generated {
-        if self.operations.is_empty() {
-            self.mention(&"copy");
-        }
         let mut guard = String::new();
         if pass.skippable {
             let flag = self.add(("only_if", 0, 0), "const mask*", optional(pass.only_if));
@@ -174,18 +195,8 @@ impl<'a> Parameters<'a> {
             "({}) {{\nawait_predecessor();\n{guard}{body}}}\n",
             self.declarations.join(", ")
         );
-        let mut hasher = DefaultHasher::new();
-        definition.hash(&mut hasher);
-        let name = format!(
-            "{stem}{}_{:016x}",
-            self.operations.concat(),
-            hasher.finish()
-        );
-        let text = indent(&format!(
-            "extern \"C\" __global__ void __launch_bounds__(THREADS)\n{name}{definition}"
-        ));
         Generated {
-            source: Source { name, text },
+            source: self.operations.source(stem, &"THREADS", &definition),
             grid: (grid.0 as u32, grid.1 as u32),
             arguments: self.arguments,
         }

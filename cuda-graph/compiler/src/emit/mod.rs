@@ -9,7 +9,9 @@ mod kernel;
 mod rows;
 mod sweep;
 
+pub(crate) use self::expression::call;
 pub(crate) use self::indexing::stages;
+pub(crate) use self::kernel::{Operations, reducer, type_name};
 pub(crate) use self::sweep::fused;
 use crate::program::{Program, Value};
 
@@ -18,6 +20,9 @@ pub const THREADS: usize = 256;
 
 /// How many groups of blocks one kernel can count the arrivals of.
 pub const TICKETS: usize = 1024;
+
+/// The element types and their functions, for handwritten kernels too.
+pub const ELEMENTS: &str = include_str!("elements.cu");
 
 /// The largest grid that a launch takes along its first dimension.
 const MAX_BLOCKS: usize = i32::MAX as usize;
@@ -60,7 +65,7 @@ impl Dialect {
         let head = format!(
             "#define THREADS {THREADS}\n#define WIDE {wide}\n\n{}",
             [
-                include_str!("elements.cu"),
+                ELEMENTS,
                 include_str!("prelude.cu"),
                 include_str!("rows.cu"),
                 include_str!("indexing.cu")

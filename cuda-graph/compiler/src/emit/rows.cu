@@ -5,11 +5,12 @@ template <bool INNERMOST> struct Team {
   u32 size, member, stride;
   index_t row, rows;
 
-  __device__ __forceinline__ Team(u32 log_size, index_t count) : size(1u << log_size), rows(count) {
+  __device__ __forceinline__ Team(u32 log_size, index_t count, u32 block = blockIdx.x)
+      : size(1u << log_size), rows(count) {
     const u32 teams = THREADS >> log_size;
     stride = INNERMOST ? 1 : teams;
     member = INNERMOST ? threadIdx.x & (size - 1) : (threadIdx.x << log_size) / THREADS;
-    row = index_t(blockIdx.x) * teams + (INNERMOST ? threadIdx.x >> log_size : threadIdx.x & (teams - 1));
+    row = index_t(block) * teams + (INNERMOST ? threadIdx.x >> log_size : threadIdx.x & (teams - 1));
   }
 
   __device__ __forceinline__ bool leads() const { return row < rows && member == 0; }

@@ -1,5 +1,7 @@
 //! Elementwise functions on the CPU. `emit/elements.cu` gives them the same meaning on the GPU.
 
+use std::f64::consts::FRAC_1_SQRT_2;
+
 use ndarray::{ArcArray, ArrayRef, ArrayViewD, IxDyn, NdFloat, Zip};
 
 use super::number::{self, Convert};
@@ -142,6 +144,16 @@ fn float<T: Convert + NdFloat>(function: Function, operands: &[HostArray]) -> Ho
         Function::Binary(Binary::Mul) => zip(operands, T::mul),
         Function::Binary(Binary::Div) => zip(operands, T::div),
         Function::Binary(Binary::Rem) => zip(operands, T::rem),
+        Function::Binary(Binary::MinNumber) => zip(operands, T::min),
+        Function::Binary(Binary::MaxNumber) => zip(operands, T::max),
+        Function::MulAdd => {
+            let [a, b, c] = [0, 1, 2].map(|index| T::restore(operands[index].clone()));
+            let shape = joint_shape(operands);
+            let all = Zip::from(stretched(&a, &shape))
+                .and(stretched(&b, &shape))
+                .and(stretched(&c, &shape));
+            HostArray::new(all.map_collect(|&a, &b, &c| a.mul_add(b, c)))
+        }
         Function::Binary(Binary::Pow) => zip(operands, T::powf),
         Function::Binary(Binary::Atan2) => zip(operands, T::atan2),
         Function::Binary(Binary::Hypot) => zip(operands, T::hypot),
@@ -155,6 +167,7 @@ fn math<T: Convert + NdFloat>(function: Math, operand: &HostArray) -> HostArray 
         Math::Sqrt => return map(operand, T::sqrt),
         Math::Rsqrt => |x| Convert::of_float(x.to::<f64>().sqrt().recip()),
         Math::Erf => |x| Convert::of_float(libm::erf(x.to())),
+        Math::NormCdf => |x| Convert::of_float(libm::erfc(-x.to::<f64>() * FRAC_1_SQRT_2) / 2.0),
         Math::Floor => T::floor,
         Math::Ceil => T::ceil,
         Math::Round => T::round,

@@ -9,7 +9,7 @@ mod number;
 mod rearrange;
 mod reduce;
 
-use crate::element::{Kind, with_type};
+use crate::element::{Kind, Scalar, with_type};
 use crate::host::{HostArray, OutOfMemory, Tagged, ensure_room};
 use crate::program::{BlockId, Factor, Loop, Op, Program, Value};
 
@@ -128,9 +128,12 @@ impl Run<'_> {
         let (kind, shape) = (program[value].kind, &program[value].shape[..]);
         let expanded = |value: Value| rearrange::expand(self.get(value), &program[value].shape);
         match program[value].op {
-            Op::Iota | Op::Gather { .. } | Op::Reduce { .. } | Op::Dot(_) => {
-                ensure_room(kind, shape)?
-            }
+            Op::Iota
+            | Op::Gather { .. }
+            | Op::Reduce { .. }
+            | Op::Dot(_)
+            | Op::Strided { .. }
+            | Op::Concatenate(_) => ensure_room(kind, shape)?,
             // Their totals are kept in a wide type.
             Op::ScatterAdd { .. } | Op::Cumsum { .. } => ensure_room(Kind::F64, shape)?,
             _ => {}
@@ -138,7 +141,20 @@ impl Run<'_> {
         let array = match &program[value].op {
             Op::Input(_) | Op::State => return Ok(()),
             Op::Literal(scalar) => HostArray::from(*scalar),
+            Op::Bits(bits) => HostArray::from(Scalar::from_bits(kind, *bits as u64)),
             Op::Constant(array) => array.clone(),
+            Op::Strided {
+                source,
+                offset,
+                strides,
+            } => rearrange::strided(expanded(*source)?, *offset, strides, shape),
+            Op::Concatenate(parts) => {
+                let parts = parts
+                    .iter()
+                    .map(|&part| expanded(part))
+                    .collect::<Result<_, _>>()?;
+                with_type!(kind, T => rearrange::concatenate::<T>(parts))
+            }
             Op::Map(function, operands) => {
                 let operands = self.get_all(operands);
                 ensure_room(kind, &elementwise::joint_shape(&operands))?;

@@ -1,6 +1,6 @@
 //! Views, reshapes and overlays on the CPU.
 
-use ndarray::{ArcArray, Axis, IxDyn, Slice};
+use ndarray::{ArcArray, Array, Axis, IxDyn, Slice};
 
 use super::elementwise::stretched;
 use crate::host::{HostArray, HostRead, OutOfMemory, Tagged, ensure_room, with_array};
@@ -20,6 +20,32 @@ pub(super) fn expand(array: HostArray, shape: &[usize]) -> Result<HostArray, Out
 /// `array` is in standard layout.
 pub(super) fn reshape(array: HostArray, shape: &[usize]) -> HostArray {
     with_array!(array, typed => Tagged::erase(typed.into_shape_with_order(shape).expect("tracing checked the length")))
+}
+
+/// `source` is in standard layout. Strides wrap, so they can be negative.
+pub(super) fn strided(
+    source: HostArray,
+    offset: usize,
+    strides: &[usize],
+    shape: &[usize],
+) -> HostArray {
+    let mut places = vec![offset];
+    for (&len, &stride) in shape.iter().zip(strides) {
+        let along =
+            |start: usize| (0..len).map(move |i| start.wrapping_add(i.wrapping_mul(stride)));
+        places = places.into_iter().flat_map(along).collect();
+    }
+    let picked = with_array!(source, typed => {
+        let elements = typed.as_slice().expect("it is in standard layout");
+        HostArray::new(Array::from_iter(places.iter().map(|&place| elements[place])))
+    });
+    reshape(picked, shape)
+}
+
+pub(super) fn concatenate<T: Tagged>(parts: Vec<HostArray>) -> HostArray {
+    let parts = Vec::from_iter(parts.into_iter().map(T::restore));
+    let views = Vec::from_iter(parts.iter().map(|part| part.view()));
+    HostArray::new(ndarray::concatenate(Axis(1), &views).expect("they have equally many rows"))
 }
 
 /// The `len` indices from `start` on, `step` apart.

@@ -26,13 +26,13 @@ pub(super) fn lay_out(steps: &[Step], slots: &mut [Region]) -> usize {
     extent(&placed)
 }
 
-fn extent(placed: &[Range<usize>]) -> usize {
+pub(crate) fn extent(placed: &[Range<usize>]) -> usize {
     placed.iter().map(|bytes| bytes.end).max().unwrap_or(0)
 }
 
 /// A small slot can split the gap that a large one has left, so that the next large one misses it.
 /// So this also tries the small ones in a part of their own, and takes the smaller layout.
-fn place(wanted: &[(Range<usize>, usize)]) -> Vec<Range<usize>> {
+pub(crate) fn place(wanted: &[(Range<usize>, usize)]) -> Vec<Range<usize>> {
     let limit = wanted.iter().map(|(_, size)| size / 16).max().unwrap_or(0);
     let mut apart = vec![0..0; wanted.len()];
     for is_large in [true, false] {

@@ -3,7 +3,7 @@
 //! The schedule groups values into kernels, `place` gives each stored value a slot and generates the
 //! steps, `parallel` puts independent ones side by side, and `memory` lays the slots out in one workspace.
 
-mod memory;
+pub(crate) mod memory;
 mod parallel;
 mod place;
 mod text;

@@ -3,10 +3,12 @@
 //! A node comes after its operands, and a control node after all nodes of its blocks. Broadcasting
 //! is explicit, so the operands of an elementwise node have that node's shape.
 
+mod build;
 mod text;
 
 use std::ops::Index;
 
+pub use self::build::dense_strides;
 use crate::element::{Kind, Scalar};
 use crate::host::HostArray;
 
@@ -21,9 +23,10 @@ impl BlockId {
     pub const ROOT: Self = Self(0);
 }
 
+/// `S` is the type of sizes: numbers, or [polynomials](crate::size::Size) if they may change.
 #[derive(Clone, Debug)]
-pub struct Program {
-    pub nodes: Vec<Node>,
+pub struct Program<S = usize> {
+    pub nodes: Vec<Node<S>>,
     pub blocks: Vec<Block>,
     pub inputs: Vec<Value>,
 }
@@ -38,19 +41,21 @@ pub struct Block {
 }
 
 #[derive(Clone, Debug)]
-pub struct Node {
-    pub op: Op,
+pub struct Node<S = usize> {
+    pub op: Op<S>,
     pub kind: Kind,
-    pub shape: Vec<usize>,
+    pub shape: Vec<S>,
     pub block: BlockId,
 }
 
 #[derive(Clone, Debug)]
-pub enum Op {
+pub enum Op<S = usize> {
     Input(usize),
     /// An array of a loop's state, at the start of a pass.
     State,
     Literal(Scalar),
+    /// A scalar whose bits change from call to call.
+    Bits(S),
     Constant(HostArray),
     /// Each element is its position in row-major order, converted as by `as`.
     Iota,
@@ -58,6 +63,14 @@ pub enum Op {
     View(View),
     /// The same elements in row-major order.
     Reshape(Value),
+    /// For each index, the element of `source` at `offset + Σ index * stride` in row-major order.
+    Strided {
+        source: Value,
+        offset: S,
+        strides: Vec<S>,
+    },
+    /// Matrices with equally many rows, side by side.
+    Concatenate(Vec<Value>),
     /// `base`, with `patch` in place of a region. Assignment, padding and concatenation are this.
     Overlay {
         base: Value,
@@ -121,6 +134,8 @@ pub enum Function {
     /// Conversion to the node's element type. Within one type it is a copy.
     Cast,
     Select,
+    /// `a * b + c` of floats, rounded once.
+    MulAdd,
     Neg,
     Abs,
     Math(Math),
@@ -159,6 +174,8 @@ pub enum Math {
     Acosh,
     Atanh,
     Erf,
+    /// The standard normal distribution function.
+    NormCdf,
 }
 
 /// On masks, `Min` is "and" and `Max` is "or".
@@ -171,6 +188,9 @@ pub enum Binary {
     Rem,
     Min,
     Max,
+    /// Of floats. Unlike `Min` and `Max`, these two pass over a NaN.
+    MinNumber,
+    MaxNumber,
     Pow,
     Atan2,
     Hypot,
@@ -257,16 +277,16 @@ pub struct Loop {
     pub again: Value,
 }
 
-impl Op {
+impl<S> Op<S> {
     /// Visits every value that the operation names.
     pub(crate) fn for_each_value(&mut self, visit: impl FnMut(&mut Value)) {
         let values = match self {
-            Self::Input(_) | Self::State | Self::Literal(_) | Self::Constant(_) | Self::Iota => {
-                Vec::new()
-            }
-            Self::Map(_, operands) => operands.iter_mut().collect(),
+            Self::Input(_) | Self::State | Self::Iota => Vec::new(),
+            Self::Literal(_) | Self::Bits(_) | Self::Constant(_) => Vec::new(),
+            Self::Map(_, operands) | Self::Concatenate(operands) => operands.iter_mut().collect(),
             Self::View(View { source, .. })
             | Self::Reshape(source)
+            | Self::Strided { source, .. }
             | Self::Cumsum { source, .. }
             | Self::Reduce { source, .. } => vec![source],
             Self::Gather {
@@ -323,8 +343,8 @@ impl Node {
     }
 }
 
-impl Program {
-    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + use<> {
+impl<S> Program<S> {
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + use<S> {
         (0..self.nodes.len()).map(Value)
     }
 
@@ -335,8 +355,9 @@ impl Program {
     /// The values that `value` reads. For a control node they include what its blocks yield.
     pub fn operands(&self, value: Value) -> Vec<Value> {
         match &self[value].op {
-            Op::Input(_) | Op::State | Op::Literal(_) | Op::Constant(_) | Op::Iota => Vec::new(),
-            Op::Map(_, operands) => operands.clone(),
+            Op::Input(_) | Op::State | Op::Iota => Vec::new(),
+            Op::Literal(_) | Op::Bits(_) | Op::Constant(_) => Vec::new(),
+            Op::Map(_, operands) | Op::Concatenate(operands) => operands.clone(),
             Op::View(View { source, .. }) | Op::Reshape(source) | Op::Reduce { source, .. } => {
                 vec![*source]
             }
@@ -353,7 +374,7 @@ impl Program {
                 updates,
                 ..
             } => vec![*base, *indices, *updates],
-            Op::Cumsum { source, .. } => vec![*source],
+            Op::Cumsum { source, .. } | Op::Strided { source, .. } => vec![*source],
             Op::Dot([left, right]) => vec![left.value, right.value],
             Op::Loop(Loop {
                 initial,
@@ -394,6 +415,14 @@ impl Program {
         }
     }
 
+    /// The first value that has the elements of `value`, in whatever shape.
+    pub fn without_reshapes(&self, mut value: Value) -> Value {
+        while let Op::Reshape(source) = self[value].op {
+            value = source;
+        }
+        value
+    }
+
     /// The value that `value` merely copies, if it does.
     pub fn copied_from(&self, value: Value) -> Option<Value> {
         match &self[value].op {
@@ -405,15 +434,15 @@ impl Program {
     }
 }
 
-impl Index<Value> for Program {
-    type Output = Node;
+impl<S> Index<Value> for Program<S> {
+    type Output = Node<S>;
 
-    fn index(&self, value: Value) -> &Node {
+    fn index(&self, value: Value) -> &Node<S> {
         &self.nodes[value.0]
     }
 }
 
-impl Index<BlockId> for Program {
+impl<S> Index<BlockId> for Program<S> {
     type Output = Block;
 
     fn index(&self, block: BlockId) -> &Block {

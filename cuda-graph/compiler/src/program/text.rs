@@ -44,7 +44,7 @@ impl Display for AxisMap {
     }
 }
 
-impl Display for Program {
+impl<S: Debug> Display for Program<S> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for value in self.values() {
             let node = &self[value];
@@ -60,13 +60,18 @@ impl Display for Program {
     }
 }
 
-impl Program {
+impl<S: Debug> Program<S> {
     fn describe(&self, value: Value) -> String {
         let operands = list(self.operands(value));
         match &self[value].op {
             Op::Input(index) => format!("input {index}"),
             Op::State => "state".into(),
             Op::Literal(scalar) => lowercase(scalar),
+            Op::Bits(bits) => format!("bits {bits:?}"),
+            Op::Strided {
+                offset, strides, ..
+            } => format!("{operands} from {offset:?} by {strides:?}"),
+            Op::Concatenate(_) => format!("concatenate {operands}"),
             Op::Constant(_) => "constant".into(),
             Op::Map(function, _) => format!("{function} {operands}"),
             Op::View(view) => format!("{operands}[{}]", list(&view.axes)),

@@ -3,8 +3,10 @@
 
 mod derived;
 mod expansion;
+mod layouts;
 mod unroll;
 
 pub(crate) use self::derived::cheaply_derived;
 pub(crate) use self::expansion::Expansions;
+pub use self::layouts::simplify_layouts;
 pub use self::unroll::unroll_short_axes;
