@@ -9,7 +9,7 @@ use cuda_graph::{Executable, Fallback, Graph, GraphCache, Mode, Profile, Report}
 
 use crate::execute::{Replay, Runner};
 use crate::options::{Key, Options};
-use crate::{Buckets, MemoryUse, Outputs, Result, Target, inspect};
+use crate::{Buckets, MemoryUse, Optimization, Outputs, Result, Target, inspect};
 
 type Step<'a, const N: usize, O, K> =
     Box<dyn FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + Send + 'a>;
@@ -84,6 +84,27 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
             axes: Vec::new(),
             step: Box::new(step),
         })
+    }
+
+    /// Fuses the step's work into fewer, generated kernels.
+    ///
+    /// Results then differ from eager's in their rounding: against `f64`, the error is at most twice
+    /// eager's. The first traced call compiles for a second or so. If that fails, the step runs
+    /// unoptimised, and [`optimization`](Self::optimization) says why. It drops the graphs that
+    /// it has, and does nothing on the CPU.
+    #[must_use]
+    pub fn optimized(mut self) -> Self {
+        self.runner.iter_mut().for_each(Runner::start_optimizing);
+        self.cache.clear();
+        self
+    }
+
+    /// What [`optimized`](Self::optimized) has made of the latest traced step.
+    pub fn optimization(&self) -> Optimization {
+        self.runner
+            .as_ref()
+            .map(Runner::optimization)
+            .unwrap_or_default()
     }
 
     /// Keeps this many graphs instead of 64, and evicts the least recently used. It drops any that

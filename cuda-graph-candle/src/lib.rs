@@ -38,6 +38,9 @@ pub mod decode;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
 mod trace;
 
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+mod optimize;
+
 #[cfg(feature = "cuda")]
 mod device;
 
@@ -56,6 +59,7 @@ mod buckets;
 mod error;
 mod graphed;
 mod inspect;
+mod optimization;
 mod options;
 mod outputs;
 mod segments;
@@ -73,6 +77,7 @@ pub use crate::graphed::Graphed;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use crate::intercept::hooks as __hooks;
+pub use crate::optimization::{LeftAlone, Optimization};
 pub use crate::outputs::Outputs;
 pub use crate::segments::Segments;
 pub use crate::stepper::{Readback, Stepper};

@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use cuda_graph::{Buffer, Builder, Node, NodeId, Segment};
 
 use crate::execute::Runner;
-use crate::{Error, Result, Target};
+use crate::{Error, Optimization, Result, Target};
 
 /// Adds candle steps to a [`cuda_graph::Graph`], also as the bodies of conditionals and loops.
 ///
@@ -48,6 +48,22 @@ impl Segments {
         let runner =
             Runner::new(&target)?.ok_or(Error::Unsupported("a graph needs a CUDA device"))?;
         Ok(Self { runner, target })
+    }
+
+    /// Fuses the step's work into fewer, generated kernels.
+    ///
+    /// Results then differ from eager's in their rounding: against `f64`, the error is at most twice
+    /// eager's. The first traced call compiles for a second or so. If that fails, the step runs
+    /// unoptimised, and [`optimization`](Self::optimization) says why.
+    #[must_use]
+    pub fn optimized(mut self) -> Self {
+        self.runner.start_optimizing();
+        self
+    }
+
+    /// What [`optimized`](Self::optimized) has made of the latest traced step.
+    pub fn optimization(&self) -> Optimization {
+        self.runner.optimization()
     }
 
     /// Starts a graph on the device's stream.

@@ -6,7 +6,7 @@ use candle_core::{Tensor, WithDType};
 use cuda_graph::{Fallback, GraphCache, Mode, Profile, Report};
 
 use crate::execute::{Download, Runner};
-use crate::{MemoryUse, Result, Target, inspect};
+use crate::{MemoryUse, Optimization, Result, Target, inspect};
 
 /// Runs any step as graphs, by tracing it anew at each call.
 ///
@@ -48,6 +48,25 @@ impl Stepper {
             runner: Runner::new(&target)?,
             target,
         })
+    }
+
+    /// Fuses the step's work into fewer, generated kernels.
+    ///
+    /// Results then differ from eager's in their rounding: against `f64`, the error is at most twice
+    /// eager's. The first traced call compiles for a second or so. If that fails, the step runs
+    /// unoptimised, and [`optimization`](Self::optimization) says why. It does nothing on the CPU.
+    #[must_use]
+    pub fn optimized(mut self) -> Self {
+        self.runner.iter_mut().for_each(Runner::start_optimizing);
+        self
+    }
+
+    /// What [`optimized`](Self::optimized) has made of the latest traced step.
+    pub fn optimization(&self) -> Optimization {
+        self.runner
+            .as_ref()
+            .map(Runner::optimization)
+            .unwrap_or_default()
     }
 
     /// Limits [`MemoryUse::reserved`], which includes the tensors that steps leave behind. A step

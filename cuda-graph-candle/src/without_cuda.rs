@@ -7,7 +7,7 @@ use cuda_graph::{Builder, Graph, GraphCache, Node, Profile, Segment};
 
 use crate::options::{Key, Options};
 use crate::trace::Launch;
-use crate::{Error, MemoryUse, Result, Target};
+use crate::{Error, MemoryUse, Optimization, Result, Target};
 
 #[doc(hidden)]
 #[macro_export]
@@ -29,6 +29,14 @@ impl Runner {
         } else {
             Ok(None)
         }
+    }
+
+    pub(crate) fn start_optimizing(&mut self) {
+        match *self {}
+    }
+
+    pub(crate) fn optimization(&self) -> Optimization {
+        match *self {}
     }
 
     pub(crate) fn set_budget(&self, _: usize) {

@@ -7,7 +7,7 @@ use cuda_graph::RawFunction;
 use cuda_graph_compiler::nvrtc;
 
 use crate::Result;
-use crate::trace::{Attributes, Function, Kernel};
+use crate::trace::{Attributes, Function, Kernel, Meaning};
 
 const MAX_JOBS: usize = 8;
 const WIDEST_UNIT: u64 = 16;
@@ -74,9 +74,11 @@ pub(crate) struct Helpers {
     scatter: Arc<Function>,
 }
 
-pub(crate) fn describe(handle: usize, loaded: RawFunction) -> Arc<Function> {
+pub(crate) fn describe(handle: usize, loaded: RawFunction, is_candles: bool) -> Arc<Function> {
+    let name = loaded.name();
     Arc::new(Function {
-        name: loaded.name(),
+        meaning: Meaning::of(&name, loaded.parameter_sizes()).filter(|_| is_candles),
+        name,
         handle,
         parameter_sizes: loaded.parameter_sizes().into(),
         loaded: Some(loaded),
@@ -113,7 +115,7 @@ impl Helpers {
             let handle = function.cu_function();
             // SAFETY: cudarc has loaded the function in this context, and keeps it so.
             let loaded = unsafe { RawFunction::new(stream.context(), handle.cast(), function) }?;
-            Ok(describe(handle.expose_provenance(), loaded))
+            Ok(describe(handle.expose_provenance(), loaded, false))
         };
         Ok(Self {
             transfer: load("transfer")?,

@@ -4,6 +4,7 @@
 pub(crate) mod blas;
 pub(crate) mod gpu;
 pub(crate) mod helpers;
+pub(crate) mod kernels;
 pub(crate) mod raw;
 pub(crate) mod readback;
 pub(crate) mod tensor;

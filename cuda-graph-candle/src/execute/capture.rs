@@ -20,7 +20,7 @@ use crate::intercept::process::TABLE;
 use crate::intercept::recorder::{self, Ending, Recorder};
 use crate::intercept::stop::Stop;
 use crate::intercept::tracer::{Purpose, zero_survivors};
-use crate::memory::arena::Supply;
+use crate::memory::arena::{Chunk, Supply};
 use crate::memory::leases::Leases;
 use crate::memory::pins::WatchId;
 use crate::memory::registry::{Watch, any_is_freed};
@@ -336,9 +336,7 @@ impl Runner {
         if let Some(state) = slot.state() {
             candidate.evidence.succeed(&state.evidence, &verdict);
         }
-        // The lease can be revoked at any moment, but this launch has to happen.
-        let _chunks = candidate.piece.chunks.clone();
-        let (graph, state) = self.build(candidate)?;
+        let (graph, state, _chunks) = self.build(candidate)?;
         slot.install(&graph, state)?;
         let outputs = self.launch_held(slot, request)?;
         let error = match verdict {
@@ -350,7 +348,8 @@ impl Runner {
     }
 
     /// Makes a graph that owns all that it uses, apart from its inputs, and sends its constants.
-    fn build(&self, candidate: Candidate) -> Result<(Graph, Replay)> {
+    /// Also returns a hold on its chunks.
+    fn build(&self, candidate: Candidate) -> Result<(Graph, Replay, Vec<Arc<Chunk>>)> {
         let (
             Candidate {
                 evidence,
@@ -359,12 +358,15 @@ impl Runner {
             },
             gpu,
         ) = (candidate, &self.gpu);
-        let lowered = Lowered::new(
-            &evidence.trace.ops,
-            piece.captured_from,
-            &mut piece.staging,
-            &gpu.helpers,
-        );
+        let windows = evidence.binding.windows();
+        let optimized = self.optimize(&evidence.trace.ops, &mut piece, &windows);
+        let (ops, captured_from, footprints) = match &optimized {
+            Some(new) => (&new.ops, new.captured_from, &new.footprints[..]),
+            None => (&evidence.trace.ops, piece.captured_from, &[][..]),
+        };
+        // The lease can be revoked at any moment, but the first launch has to happen.
+        let held = piece.chunks.clone();
+        let lowered = Lowered::new(ops, captured_from, &mut piece.staging, &gpu.helpers);
         let mut lowered =
             lowered.map_err(|shortage| candle_core::Error::msg(Stop::from(shortage).reason()))?;
         let (draws, uploads): (Vec<_>, Vec<_>) = lowered
@@ -399,10 +401,19 @@ impl Runner {
         // SAFETY: the graph keeps the pins and the blocks. It is launched only while its lease is held,
         // and after it has been aimed at inputs that are alive.
         let chain = unsafe { Chain::build(&mut builder, &lowered.kernels, segments, gpu) }?;
-        let compared = Vec::from_iter(evidence.trace.compared());
-        let user = |place: usize| (compared[place].clone(), lowered.kernels_of(place));
+        let moves = |word: u64| windows.iter().any(|window| window.contains(&word));
+        let user = |(place, op): (usize, &Op)| {
+            let mut is_user = false;
+            op.visit_words(&mut |word| is_user |= moves(word));
+            is_user.then(|| (op.clone(), lowered.kernels_of(place)))
+        };
+        let compared = ops.iter().filter(|op| !op.is_bookkeeping());
+        let moving = footprints
+            .iter()
+            .filter(|footprint| footprint.starts().any(moves));
         let state = Replay {
-            users: evidence.binding.users().into_iter().map(user).collect(),
+            users: compared.enumerate().filter_map(user).collect(),
+            footprints: moving.cloned().collect(),
             aimed_at: evidence
                 .trace
                 .inputs
@@ -417,7 +428,7 @@ impl Runner {
             replays: 0,
             evidence,
         };
-        Ok((builder.finish()?, state))
+        Ok((builder.finish()?, state, held))
     }
 }
 

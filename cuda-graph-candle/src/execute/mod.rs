@@ -9,6 +9,7 @@ mod call;
 mod capture;
 mod evidence;
 mod lower;
+mod optimizer;
 mod pieces;
 mod replay;
 mod request;
@@ -16,6 +17,7 @@ mod segment;
 mod step;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
@@ -23,6 +25,7 @@ use candle_core::{Device, Tensor};
 use cuda_graph::cudarc::driver::CudaStream;
 use cuda_graph::{Graph, Profile};
 
+use self::optimizer::{Optimized, Optimizer};
 use self::pieces::Pieces;
 pub(crate) use self::replay::Replay;
 pub(crate) use self::step::Download;
@@ -30,6 +33,7 @@ use crate::device::gpu::Gpu;
 use crate::device::raw::{self, Event, InContext, Stream};
 use crate::device::tensor;
 pub(crate) use crate::intercept::hooks::launch;
+use crate::intercept::piece::Piece;
 use crate::intercept::stop::Stop;
 use crate::intercept::tracer::Tools;
 use crate::intercept::{process, recorder};
@@ -39,7 +43,7 @@ use crate::memory::pools::Pools;
 use crate::memory::registry::Pin;
 use crate::sync::lock;
 use crate::trace::Op;
-use crate::{Error, MemoryUse, Result, Target};
+use crate::{Error, MemoryUse, Optimization, Result, Target};
 
 pub(crate) fn keep(tensor: &Tensor) {
     if let Ok(place) = tensor::locate(tensor) {
@@ -84,12 +88,14 @@ impl Runner {
         let gpu = process::gpu_of(device)?;
         let supply = Supply::new(gpu.context(), &gpu.last_turn);
         process::enrol(&supply);
-        let pieces = Arc::new(Mutex::new(Pieces::new(&gpu)));
+        let catalog = Arc::default();
+        let pieces = Arc::new(Mutex::new(Pieces::new(&gpu, &catalog)));
         Ok(Some(Self {
             tools: Tools {
                 gpu: gpu.clone(),
-                catalog: Arc::default(),
+                catalog,
                 launcher: pieces.clone(),
+                optimizes: false,
             },
             pieces,
             pools: Pools::for_pieces(&supply),
@@ -147,6 +153,28 @@ impl Runner {
         if stop == Some(Stop::OutOfMemory) {
             self.gpu.raw_stream().release_spare_memory();
         }
+    }
+
+    pub(crate) fn start_optimizing(&mut self) {
+        self.tools.optimizes = true;
+        let new = || Optimizer::new(&self.gpu, &self.tools.catalog);
+        lock(&self.pieces).optimizer.get_or_insert_with(new);
+    }
+
+    pub(crate) fn optimization(&self) -> Optimization {
+        let optimizer = &lock(&self.pieces).optimizer;
+        optimizer
+            .as_ref()
+            .map(|optimizer| optimizer.report.clone())
+            .unwrap_or_default()
+    }
+
+    /// [`Optimizer::optimize`], if the runner optimises.
+    fn optimize(&self, ops: &[Op], piece: &mut Piece, movable: &[Range<u64>]) -> Option<Optimized> {
+        lock(&self.pieces)
+            .optimizer
+            .as_mut()?
+            .optimize(ops, piece, movable)
     }
 
     pub(crate) fn set_budget(&self, bytes: usize) {

@@ -7,17 +7,20 @@ use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 use std::mem;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cuda_graph::{Call, Fallback, Graph, GraphCache, Mode, Patch, Profile, Report, Segment, Slot};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::lower::{Chain, Lowered};
+use super::optimizer::Optimizer;
 use crate::Result;
 use crate::device::gpu::Gpu;
+use crate::intercept::catalog::Catalog;
 use crate::intercept::forward;
 use crate::intercept::piece::{self, Launcher, Piece};
 use crate::intercept::stop::Stop;
+use crate::sync::lock;
 use crate::trace::{Kernel, Op};
 
 /// The graphs that a runner keeps for pieces. A step of 1,000 ops takes about 22.
@@ -30,6 +33,8 @@ type Key = (u64, usize);
 pub(super) struct Pieces {
     cache: GraphCache<Key, Chain>,
     gpu: Arc<Gpu>,
+    catalog: Arc<Mutex<Catalog>>,
+    pub(super) optimizer: Option<Optimizer>,
     occurrences: FxHashMap<u64, usize>,
     /// The graphs of the latest step, in order.
     launched: Vec<Key>,
@@ -42,10 +47,12 @@ pub(super) struct Pieces {
 type Libraries<'a> = &'a dyn Fn() -> Box<dyn Send>;
 
 impl Pieces {
-    pub(super) fn new(gpu: &Arc<Gpu>) -> Self {
+    pub(super) fn new(gpu: &Arc<Gpu>, catalog: &Arc<Mutex<Catalog>>) -> Self {
         Self {
             cache: GraphCache::default().capacity(CAPACITY).retrying(),
             gpu: gpu.clone(),
+            catalog: catalog.clone(),
+            optimizer: None,
             occurrences: FxHashMap::default(),
             launched: Vec::new(),
             reported: [0; 4],
@@ -56,11 +63,13 @@ impl Pieces {
     pub(super) fn start_step(&mut self) {
         self.occurrences.clear();
         self.launched.clear();
+        self.optimizer.iter_mut().for_each(Optimizer::start_step);
     }
 
     pub(super) fn clear(&mut self) {
         self.start_step();
         self.cache.clear();
+        self.optimizer.iter_mut().for_each(Optimizer::clear);
     }
 
     /// Adds what has happened since the last time to a runner's report. Returns whether that
@@ -195,7 +204,21 @@ impl Pieces {
         Ok(())
     }
 
-    /// For a piece whose uploads and draws have found no room to wait in.
+    /// Returns whether all of the piece's products now have their kernels.
+    fn optimize(&mut self, piece: &mut Piece) -> bool {
+        let Some(optimizer) = &mut self.optimizer else {
+            return true;
+        };
+        let ops = mem::take(&mut piece.ops);
+        let Some(optimized) = optimizer.optimize(&ops, piece, &[]) else {
+            piece.ops = ops;
+            return (lock(&self.catalog).expand_all(&mut piece.ops, &self.gpu)).unwrap_or(false);
+        };
+        (piece.ops, piece.captured_from) = (optimized.ops, optimized.captured_from);
+        true
+    }
+
+    /// For a piece that no graph can hold, as when its uploads have found no room to wait in.
     ///
     /// # Safety
     ///
@@ -275,6 +298,12 @@ impl Launcher for Pieces {
         libraries: Libraries<'_>,
     ) -> Result<Option<Fallback>> {
         let _span = tracing::trace_span!("piece", ops = piece.ops.len()).entered();
+        if !self.optimize(&mut piece) {
+            piece.settle(&self.gpu)?;
+            // SAFETY: by the caller's contract.
+            unsafe { self.launch_one_by_one(piece, libraries) }?;
+            return Ok(Some(Stop::DriverRefused.fallback()));
+        }
         let lowered = Lowered::new(
             &piece.ops,
             piece.captured_from,

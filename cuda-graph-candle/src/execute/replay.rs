@@ -20,6 +20,7 @@ use crate::intercept::{forward, piece};
 use crate::memory::arena::Chunk;
 use crate::memory::leases::Lease;
 use crate::memory::pins::Thing;
+use crate::optimize::Footprint;
 use crate::options::Options;
 use crate::sync::lock;
 use crate::trace::Op;
@@ -30,6 +31,8 @@ pub(crate) struct Replay {
     pub(super) chain: Chain,
     /// The ops that point into an input, each with the places of its kernels in the chain.
     pub(super) users: Vec<(Op, Range<usize>)>,
+    /// Those of the fused runs that use an input.
+    pub(super) footprints: Vec<Footprint>,
     /// Where the inputs are that the graph points to now.
     pub(super) aimed_at: Vec<u64>,
     pub(super) outputs: Outputs,
@@ -173,11 +176,17 @@ impl Runner {
             return Ok(None);
         }
         let (binding, mut changes) = (&state.evidence.binding, Vec::new());
+        let moved = |word| binding.moved(word, &request.inputs).unwrap_or(word);
+        if !state
+            .footprints
+            .iter()
+            .all(|footprint| footprint.is_disjoint(moved))
+        {
+            return Err(NotLaunched::Unfit);
+        }
         for (op, places) in &state.users {
             // An op that cannot be changed uses only inputs that have stayed where they were.
-            let Some(mut op) =
-                op.relocated(|word| binding.moved(word, &request.inputs).unwrap_or(word))
-            else {
+            let Some(mut op) = op.relocated(moved) else {
                 continue;
             };
             if let Op::Product(product, kernels) = &mut op {

@@ -1,13 +1,17 @@
 //! Records a step into someone else's graph.
 
+use std::borrow::Cow;
 use std::mem;
+use std::sync::Arc;
 
 use candle_core::Tensor;
 use cuda_graph::{Buffer, Builder, Graph, Node, Segment};
 
+use super::lower::Lowered;
 use super::{Runner, spoilt};
 use crate::device::tensor::address_of;
 use crate::intercept::forward;
+use crate::intercept::net::Net;
 use crate::intercept::piece::Piece;
 use crate::intercept::process::TABLE;
 use crate::intercept::recorder::{self, Ending, Recorder};
@@ -15,7 +19,7 @@ use crate::intercept::stop::Stop;
 use crate::intercept::tracer::{Purpose, zero_survivors};
 use crate::memory::pins::Thing;
 use crate::memory::registry::{Watch, any_is_freed};
-use crate::trace::{Op, Trace};
+use crate::trace::{Kernel, Op, Trace};
 use crate::{Error, Result};
 
 impl Runner {
@@ -47,8 +51,13 @@ impl Runner {
             (Ending::Lost { error, .. }, _) | (_, Err(error)) => Err(error),
             (Ending::Ran(_), _) => unreachable!("a segment never runs while it is traced"),
             (Ending::Held(piece, watch, _), Ok(result)) => {
-                let segment = self.seal(*piece, &watch, has_left_tensors())?;
-                Ok((builder.add(segment)?, result))
+                let (earlier, last) = self.seal(*piece, &watch, has_left_tensors())?;
+                let add_all = |builder: &mut Builder| {
+                    (earlier.into_iter()).try_for_each(|segment| builder.add(segment).map(drop))?;
+                    builder.add(last)
+                };
+                // A fork of one branch takes them all back if one is refused.
+                Ok((builder.fork(|fork| fork.branch(add_all))?, result))
             }
         };
         // No launch will ever compute what the step has put in its caches.
@@ -61,11 +70,14 @@ impl Runner {
         })
     }
 
-    /// Makes the piece's one segment own all that it uses.
-    fn seal(&self, mut piece: Piece, watch: &Watch, has_left_tensors: bool) -> Result<Segment> {
-        let segment = (piece.segments.pop()).ok_or(Error::NotRecordable {
-            reason: Stop::NoWork.reason(),
-        })?;
+    /// Makes segments that own all that they use, and returns the last apart. There are several only
+    /// if optimised kernels have to come before or after work that was captured whole.
+    fn seal(
+        &self,
+        mut piece: Piece,
+        watch: &Watch,
+        has_left_tensors: bool,
+    ) -> Result<(Vec<Segment>, Segment)> {
         let trace = Trace {
             ops: mem::take(&mut piece.ops),
             ..Trace::default()
@@ -84,21 +96,64 @@ impl Runner {
         if has_left_tensors && any_is_freed(&pins) {
             return Err(Error::ReplacesState);
         }
+        let optimized = self.optimize(&trace.ops, &mut piece, &[]);
+        let (ops, captured_from) = (optimized.as_ref())
+            .map_or((&trace.ops, piece.captured_from), |new| {
+                (&new.ops, new.captured_from)
+            });
+        let lowered = Lowered::new(ops, captured_from, &mut piece.staging, &self.gpu.helpers)
+            .map_err(|shortage| Error::NotRecordable {
+                reason: Stop::from(shortage).reason(),
+            })?;
+        let (mut segments, mut done) = (Vec::new(), 0);
+        for (&place, whole) in lowered
+            .segment_places
+            .iter()
+            .zip(mem::take(&mut piece.segments))
+        {
+            segments.extend(self.record(&lowered.kernels[done..place])?);
+            segments.push(whole);
+            done = place;
+        }
+        segments.extend(self.record(&lowered.kernels[done..])?);
         self.gpu.in_turn(|| {
             piece.settle(&self.gpu)?;
             // SAFETY: these are uploads into blocks that the piece holds.
-            unsafe { forward::issue(&self.gpu, &piece.staging.take_prelude()) }
+            unsafe { forward::issue(&self.gpu, &lowered.prelude) }
         })?;
         // The graph may be launched on any stream, and its constants have to be there.
         self.gpu.raw_stream().synchronize()?;
-        let owners = (
+        let owners = Arc::new((
+            Vec::from_iter(lowered.kernels.iter().map(|kernel| kernel.function.clone())),
             pins,
             piece.chunks,
             piece.slots,
             piece.staging.blocks,
             self.gpu.clone(),
+        ));
+        let mut segments = Vec::from_iter(
+            segments
+                .into_iter()
+                .map(|segment| segment.keep(owners.clone()).locked()),
         );
-        Ok(segment.keep(owners).locked())
+        let last = segments.pop().ok_or(Error::NotRecordable {
+            reason: Stop::NoWork.reason(),
+        })?;
+        Ok((segments, last))
+    }
+
+    /// The caller has to make the segment keep what the kernels use.
+    fn record(&self, kernels: &[Cow<'_, Kernel>]) -> Result<Option<Segment>> {
+        if kernels.is_empty() {
+            return Ok(None);
+        }
+        let net = Net::open(&self.gpu)?;
+        drop(self.gpu.blas.workspace.write(&self.gpu.stream)?);
+        for kernel in kernels {
+            // SAFETY: the stream is being captured, so nothing runs.
+            unsafe { self.gpu.raw_stream().launch(kernel) }?;
+        }
+        net.close()
     }
 
     /// Adds a segment that sets `flag` to whether `condition` is not zero.

@@ -81,7 +81,7 @@ impl Catalog {
         Ok(place.insert(Known {
             max_threads: loaded.max_threads(),
             can_spread: module.is_some_and(modules::can_spread),
-            function: helpers::describe(handle, loaded),
+            function: helpers::describe(handle, loaded, module.is_some_and(modules::is_candles)),
         }))
     }
 
@@ -145,6 +145,21 @@ impl Catalog {
         };
         self.products.insert(*product, Arc::clone(&kernels));
         Ok(Expansion::Kernels(kernels))
+    }
+
+    /// Gives each product among `ops` its kernels, outside a step. Returns whether all have plain ones.
+    pub(crate) fn expand_all(&mut self, ops: &mut [Op], gpu: &Arc<Gpu>) -> Result<bool> {
+        for op in ops {
+            if let Op::Product(product, kernels) = op
+                && kernels.is_empty()
+            {
+                match self.kernels_of(product, gpu)? {
+                    Some(found) => *kernels = found,
+                    None => return Ok(false),
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// The kernels of a product outside a step, if it has plain ones.

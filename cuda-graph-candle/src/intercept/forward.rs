@@ -126,6 +126,15 @@ pub(super) unsafe fn draw(draw: &Draw) -> u32 {
     })
 }
 
+fn check(op: &Op, status: u32) -> Result<()> {
+    match status {
+        SUCCESS => Ok(()),
+        _ => Err(Error::Candle(candle_core::Error::msg(format!(
+            "{op} failed with status {status}"
+        )))),
+    }
+}
+
 /// Puts ops on the device's stream one by one, as candle would have. Foreign work is left out.
 ///
 /// # Safety
@@ -139,17 +148,14 @@ pub(crate) unsafe fn issue<'a>(gpu: &Gpu, ops: impl IntoIterator<Item = &'a Op>)
         let issued: CoreResult<()> = unsafe {
             match op {
                 Op::Kernel(kernel) => stream.launch(kernel),
+                Op::Product(product, kernels) if kernels.is_empty() => {
+                    Ok(check(op, multiply(gpu.blas.handle(), product))?)
+                }
                 Op::Product(_, kernels) => Ok(issue(gpu, &kernels[..])?),
                 &Op::Copy { to, from, bytes } => stream.copy(to, from, bytes),
                 &Op::Fill { to, value, bytes } => stream.fill(to, value, bytes),
                 Op::Upload { to, bytes, .. } => stream.upload(*to, bytes),
-                Op::Draw(numbers) => match draw(numbers) {
-                    SUCCESS => Ok(()),
-                    status => {
-                        let message = format!("{op} failed with status {status}");
-                        return Err(Error::Candle(candle_core::Error::msg(message)));
-                    }
-                },
+                Op::Draw(numbers) => Ok(check(op, draw(numbers))?),
                 _ => Ok(()),
             }
         };

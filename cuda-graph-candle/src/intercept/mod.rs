@@ -23,5 +23,6 @@ pub(crate) mod piece;
 pub(crate) mod process;
 mod random;
 pub(crate) mod recorder;
+mod seams;
 pub(crate) mod stop;
 pub(crate) mod tracer;

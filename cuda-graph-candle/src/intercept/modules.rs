@@ -18,17 +18,18 @@ const CANDLE_THREADS: u32 = 1024;
 const THREADS: u32 = 256;
 const MAX_BLOCKS: u32 = i32::MAX as u32;
 
-static ELEMENTWISE: [Module; 8] = [
+static CANDLES: [Module; 9] = [
     kernels::AFFINE,
     kernels::BINARY,
     kernels::CAST,
     kernels::CONV,
     kernels::FILL,
     kernels::INDEXING,
+    kernels::REDUCE,
     kernels::TERNARY,
     kernels::UNARY,
 ];
-static IS_FLAT: [OnceLock<bool>; 8] = [const { OnceLock::new() }; 8];
+static IS_FLAT: [OnceLock<bool>; 9] = [const { OnceLock::new() }; 9];
 
 /// Each loaded copy of those modules: its handle, and which one it is.
 static LOADED: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
@@ -46,7 +47,7 @@ pub(super) unsafe fn note_load(module: *mut c_void, image: *const c_void) {
         // on until a NUL.
         (text.enumerate()).all(|(at, byte)| unsafe { image.cast::<u8>().add(at).read() } == byte)
     };
-    if let Some(which) = ELEMENTWISE.iter().position(is_image) {
+    if let Some(which) = CANDLES.iter().position(is_image) {
         lock(&LOADED).push((module.addr(), which));
     }
 }
@@ -69,13 +70,21 @@ pub(super) unsafe fn parameter_sizes(function: *mut c_void) -> Arc<[usize]> {
         .clone()
 }
 
-/// Whether the module's kernels compute the same in blocks of any size.
-pub(super) fn can_spread(module: usize) -> bool {
-    let which = lock(&LOADED)
+fn which(module: usize) -> Option<usize> {
+    lock(&LOADED)
         .iter()
         .find(|known| known.0 == module)
-        .map(|known| known.1);
-    which.is_some_and(|which| *IS_FLAT[which].get_or_init(|| is_flat(ELEMENTWISE[which].ptx())))
+        .map(|known| known.1)
+}
+
+/// Whether the names of the module's kernels mean what they do in candle.
+pub(super) fn is_candles(module: usize) -> bool {
+    which(module).is_some()
+}
+
+/// Whether the module's kernels compute the same in blocks of any size.
+pub(super) fn can_spread(module: usize) -> bool {
+    which(module).is_some_and(|which| *IS_FLAT[which].get_or_init(|| is_flat(CANDLES[which].ptx())))
 }
 
 /// Gives a one-dimensional launch of such a module's kernel smaller blocks.

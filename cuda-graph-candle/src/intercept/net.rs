@@ -33,7 +33,7 @@ fn invalidated() -> crate::Error {
 
 impl Net {
     /// The stream must be this thread's alone, and all that is recorded must be kept valid for it.
-    pub(super) fn open(gpu: &Gpu) -> Result<Self> {
+    pub(crate) fn open(gpu: &Gpu) -> Result<Self> {
         let gate = Capturing::enter();
         // SAFETY: the hooks keep all that a step uses, as their module explains. The runner has
         // checked that the stream is this thread's alone, or the user has promised it.
@@ -95,7 +95,7 @@ impl Net {
     }
 
     /// Returns what is left in it.
-    pub(super) fn close(self) -> Result<Option<Segment>> {
+    pub(crate) fn close(self) -> Result<Option<Segment>> {
         match self.capture.end() {
             Ok(segment) => Ok(Some(segment)),
             Err(cuda_graph::Error::Capture(CaptureError::Empty)) => Ok(None),

@@ -6,7 +6,7 @@ use cuda_graph::{Fallback, Segment};
 
 use crate::Result;
 use crate::device::gpu::Gpu;
-use crate::memory::arena::{Block, Chunk};
+use crate::memory::arena::{Arena, Block, Chunk, Shortage};
 use crate::memory::pools::Pools;
 use crate::memory::staging::Staging;
 use crate::trace::Op;
@@ -22,6 +22,7 @@ pub(crate) struct Piece {
     pub(crate) slots: Vec<Arc<Block>>,
     /// The chunks that it has allocated from or freed into.
     pub(crate) chunks: Vec<Arc<Chunk>>,
+    workspace: Arc<Arena>,
 }
 
 /// Gets pieces onto the device.
@@ -47,7 +48,15 @@ impl Piece {
             staging: Staging::new(&pools.staging),
             slots: Vec::new(),
             chunks: Vec::new(),
+            workspace: pools.workspace.clone(),
         }
+    }
+
+    /// The address of memory that holds nothing between launches, and so serves every piece.
+    pub(crate) fn borrow_workspace(&mut self, bytes: usize) -> Result<u64, Shortage> {
+        let block = self.workspace.allocate(bytes)?;
+        self.note_chunk(&block.chunk);
+        Ok(block.range.start)
     }
 
     /// Returns whether the chunk is new to the piece.
@@ -77,7 +86,7 @@ pub(crate) fn work(ops: &[Op], captured_from: Option<usize>) -> impl Iterator<It
 /// What the device does for one op.
 pub(crate) fn nodes_of(op: &Op) -> &[Op] {
     match op {
-        Op::Product(_, kernels) => kernels,
+        Op::Product(_, kernels) if !kernels.is_empty() => kernels,
         _ if op.is_work() => std::slice::from_ref(op),
         _ => &[],
     }

@@ -12,6 +12,7 @@ use super::neighbours::{OpenStep, Pending};
 use super::net::{self, Haul, Net};
 use super::piece::{Launcher, Piece};
 use super::process::{self, TABLE};
+use super::seams::Seams;
 use super::stop::Stop;
 use super::{forward, modules};
 use crate::device::gpu::Gpu;
@@ -50,6 +51,7 @@ pub(crate) struct Tools {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) catalog: Arc<Mutex<Catalog>>,
     pub(crate) launcher: Arc<Mutex<dyn Launcher>>,
+    pub(crate) optimizes: bool,
 }
 
 /// Why a call is not recorded.
@@ -80,6 +82,8 @@ pub(super) struct Tracer {
     fresh: Option<(u64, Option<Progress>)>,
     /// The two newest blocks. An op usually writes into one of them.
     newest: [Range<u64>; 2],
+    /// Only if the step is to be optimised.
+    seams: Option<Seams>,
     /// The events that have been recorded into the net.
     pub(super) events: Vec<usize>,
     /// Why a piece ran without a graph.
@@ -106,6 +110,7 @@ impl Tracer {
             waiting: 0,
             fresh: None,
             newest: Default::default(),
+            seams: tools.optimizes.then(Seams::default),
             events: Vec::new(),
             fallback: None,
             stop_step,
@@ -141,7 +146,7 @@ impl Tracer {
             net.on_conflict(self.stop_step);
         }
         pending.net = Some(self.net.insert(net).graph());
-        if self.purpose == Purpose::Segment {
+        if self.purpose == Purpose::Segment && self.seams.is_none() {
             self.capture_the_rest(pending)?;
         }
         Ok(())
@@ -197,6 +202,9 @@ impl Tracer {
 
     fn append(&mut self, op: Op, pending: &mut Pending) {
         (self.fresh, self.waiting) = (None, self.waiting + 1);
+        if let Some(seams) = self.seams.as_mut().filter(|_| !op.is_understood()) {
+            seams.note_barrier();
+        }
         pending.piece.ops.push(op);
     }
 
@@ -220,7 +228,15 @@ impl Tracer {
             return self.push_into_net(op, pending);
         }
         self.append(op, pending);
-        if self.purpose != Purpose::Pieces || self.waiting < trace::piece_length(self.launched) {
+        match self.seams.is_none() && self.waiting >= trace::piece_length(self.launched) {
+            true => self.cut(pending),
+            false => Ok(()),
+        }
+    }
+
+    /// Starts the next piece, if the step runs in pieces. The net must have been polled.
+    fn cut(&mut self, pending: &mut Pending) -> Result<(), Halt> {
+        if self.purpose != Purpose::Pieces || pending.piece.captured_from.is_some() {
             return Ok(());
         }
         if !self.net()?.is_empty()? {
@@ -280,6 +296,7 @@ impl Tracer {
         self.fallback = self.fallback.take().or(fallback);
         self.watch.let_go();
         self.events.clear();
+        self.seams.iter_mut().for_each(Seams::start_piece);
         Ok(())
     }
 
@@ -289,6 +306,20 @@ impl Tracer {
         step: &OpenStep,
         pending: &mut Pending,
     ) -> Result<u64, Halt> {
+        // An op's first allocation is the only place at which no op is half made.
+        let is_between_ops = !matches!(
+            pending.piece.ops.last(),
+            Some(Op::Alloc { .. } | Op::Upload { .. })
+        );
+        let is_due = |seams: &Seams| seams.should_cut(self.waiting, self.launched);
+        if self.purpose == Purpose::Pieces
+            && self.net.is_some()
+            && is_between_ops
+            && self.seams.as_ref().is_some_and(is_due)
+        {
+            self.poll(pending)?;
+            self.cut(pending)?;
+        }
         let block = Arc::new(
             self.pools
                 .allocate(bytes)
@@ -302,6 +333,9 @@ impl Tracer {
             self.fresh = Some((range.start, net.map(Net::progress).transpose()?));
         }
         piece.ops.push(allocation(&block));
+        if let Some(seams) = &mut self.seams {
+            seams.note_allocation(range.start);
+        }
         self.newest = [range.clone(), self.newest[0].clone()];
         let context = raw::id_of(self.tools.gpu.context());
         TABLE.insert(
@@ -333,6 +367,10 @@ impl Tracer {
             if block.range.end - block.range.start <= SLOT_BYTES as u64 {
                 pending.piece.slots.push(block.clone());
             }
+        }
+        if let Some(seams) = &mut self.seams {
+            let recycled = freed.block.as_ref().filter(|(_, is_recycled)| *is_recycled);
+            seams.note_free(address, recycled.map(|(block, _)| block));
         }
         pending.piece.ops.push(Op::Free { address });
         freed
@@ -416,7 +454,13 @@ impl Tracer {
             // SAFETY: the step's own call, on an equal handle that the device keeps.
             return Ok(unsafe { forward::multiply(gpu.blas.handle(), &product) });
         }
-        let known = lock(catalog).known_product(&product);
+        // The optimiser may replace it, and asking cuBLAS at each new length of a cache is slow.
+        let can_wait = self.seams.is_some()
+            && self.purpose == Purpose::Pieces
+            && product.plain_kind().is_some();
+        let known = can_wait
+            .then(Arc::default)
+            .or_else(|| lock(catalog).known_product(&product));
         let expansion = match known {
             Some(kernels) => Expansion::Kernels(kernels),
             None => {

@@ -16,6 +16,8 @@ pub(crate) struct Pools {
     small: Arc<Arena>,
     large: Arc<Arena>,
     pub(crate) staging: Arc<Arena>,
+    /// For what optimised kernels pass to each other, while the others hold what candle has asked for.
+    pub(crate) workspace: Arc<Arena>,
 }
 
 impl Pools {
@@ -26,6 +28,7 @@ impl Pools {
             small: Arena::with_classes(supply),
             large: Arena::new(supply),
             staging: Arena::new(supply),
+            workspace: Arena::new(supply),
         }
     }
 
@@ -38,6 +41,7 @@ impl Pools {
             small: Arena::new(supply),
             large: Arena::new(supply),
             staging: constants,
+            workspace: Arena::new(supply),
         }
     }
 
@@ -46,6 +50,7 @@ impl Pools {
         Self {
             small: Arena::new(supply),
             large: Arena::new(supply),
+            workspace: Arena::new(supply),
             ..self.clone()
         }
     }
@@ -54,15 +59,21 @@ impl Pools {
     /// returns whether there was one.
     pub(crate) fn renew(&mut self) -> bool {
         let renew = |arena: &mut Arc<Arena>| arena.successor().map(|new| *arena = new).is_some();
-        renew(&mut self.small) | renew(&mut self.large)
+        renew(&mut self.small) | renew(&mut self.large) | renew(&mut self.workspace)
     }
 
-    pub(crate) fn temporaries(&self) -> [&Arc<Arena>; 2] {
-        [&self.small, &self.large]
+    pub(crate) fn temporaries(&self) -> [&Arc<Arena>; 3] {
+        [&self.small, &self.large, &self.workspace]
     }
 
-    fn arenas(&self) -> [&Arc<Arena>; 4] {
-        [&self.slots, &self.small, &self.large, &self.staging]
+    fn arenas(&self) -> [&Arc<Arena>; 5] {
+        [
+            &self.slots,
+            &self.small,
+            &self.large,
+            &self.staging,
+            &self.workspace,
+        ]
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block, Shortage> {

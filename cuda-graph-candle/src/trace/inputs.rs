@@ -121,12 +121,9 @@ impl Binding {
         )
     }
 
-    /// The places of the ops that point into an input, in order.
-    pub(crate) fn users(&self) -> Vec<usize> {
-        let mut users = Vec::from_iter(self.0.iter().flat_map(|used| &used.ops).copied());
-        users.sort_unstable();
-        users.dedup();
-        users
+    /// The memory that moves along with the inputs.
+    pub(crate) fn windows(&self) -> Vec<Range<u64>> {
+        self.0.iter().map(|used| used.window().clone()).collect()
     }
 
     /// The storage of the inputs that may still turn out to be the step's own tensors.

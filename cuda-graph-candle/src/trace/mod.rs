@@ -3,6 +3,7 @@
 mod compare;
 mod flat;
 mod inputs;
+mod meaning;
 mod op;
 mod text;
 mod verdict;
@@ -13,9 +14,10 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::flat::is_flat;
 pub(crate) use self::inputs::{Binding, Input};
+pub(crate) use self::meaning::{Binary, Meaning, Operation, Parameter, Unary};
 pub(crate) use self::op::{
     Attributes, Distribution, Draw, ForeignNode, Function, Kernel, Launch, Matrix, Op, Product,
-    visit_arguments,
+    visit_arguments, word_at,
 };
 pub(crate) use self::verdict::{Observation, Verdict, verdict};
 
@@ -94,6 +96,7 @@ pub(crate) mod testing {
                 .fold(0, |sum, byte| sum * 31 % 1_000_003 + usize::from(byte)),
             parameter_sizes: sizes.into(),
             loaded: None,
+            meaning: Meaning::of(name, sizes),
         };
         Op::Kernel(Kernel {
             function: Arc::new(function),

@@ -4,7 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cuda_graph::RawFunction;
+use cuda_graph_compiler::element::Kind;
 use serde::{Deserialize, Serialize};
+
+use super::Meaning;
 
 /// Where the driver puts allocations.
 pub(super) const DEVICE_ADDRESSES: Range<u64> = 1 << 32..1 << 48;
@@ -14,7 +17,7 @@ const MAX_SCANNED_BYTES: usize = 64 << 10;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Op {
     Kernel(Kernel),
-    /// A cuBLAS call, and the kernels that cuBLAS makes of it.
+    /// A cuBLAS call, and the kernels that cuBLAS makes of it. There are none until it is asked.
     Product(Box<Product>, #[serde(skip)] Arc<[Op]>),
     Copy {
         to: u64,
@@ -61,6 +64,9 @@ pub(crate) struct Function {
     /// Keeps the module loaded. A trace that was read from text has none, and cannot run.
     #[serde(skip)]
     pub(crate) loaded: Option<RawFunction>,
+    /// Only candle's own kernels have one.
+    #[serde(skip)]
+    pub(crate) meaning: Option<Meaning>,
 }
 
 impl PartialEq for Function {
@@ -132,6 +138,38 @@ pub(crate) struct Product {
     pub(crate) method: Option<(u32, i32)>,
 }
 
+impl Product {
+    /// The type of its elements, if it only writes a product of valid matrices to contiguous memory.
+    pub(crate) fn plain_kind(&self) -> Option<Kind> {
+        let ([a, b, c], [m, n, k]) = (&self.matrices, self.size);
+        let kind = match c.element {
+            0 => Kind::F32,
+            1 => Kind::F64,
+            2 => Kind::F16,
+            14 => Kind::BF16,
+            _ => return None,
+        };
+        let one = match (self.method.map(|(compute_type, _)| compute_type), kind) {
+            (None | Some(70), Kind::F64) => 1_f64.to_bits(),
+            (_, Kind::F64) => return None,
+            (Some(64), Kind::F16) => half::f16::ONE.to_bits().into(),
+            (Some(68 | 74 | 75 | 77), _) => 1_f32.to_bits().into(),
+            _ => return None,
+        };
+        let is_valid = |matrix: &Matrix, transpose: u32, rows: [i32; 2]| {
+            matrix.element == c.element
+                && (rows.get(transpose as usize)).is_some_and(|&rows| matrix.leading >= rows)
+        };
+        let is_plain = self.scales == [one, 0]
+            && [m, n, k, self.batch].iter().all(|&size| size > 0)
+            && is_valid(a, self.transposes[0], [m, k])
+            && is_valid(b, self.transposes[1], [k, n])
+            && c.leading == m
+            && (self.batch == 1 || c.stride == i64::from(m) * i64::from(n));
+        is_plain.then_some(kind)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Matrix {
     pub(crate) address: u64,
@@ -182,7 +220,7 @@ pub(crate) struct ForeignNode {
     pub(crate) allocates: bool,
 }
 
-pub(super) fn word_at(chunk: &[u8]) -> u64 {
+pub(crate) fn word_at(chunk: &[u8]) -> u64 {
     let mut word = [0; 8];
     word[..chunk.len()].copy_from_slice(chunk);
     u64::from_ne_bytes(word)
@@ -207,6 +245,18 @@ impl Op {
             self,
             Self::Alloc { .. } | Self::Free { .. } | Self::Keep { .. } | Self::Output { .. }
         )
+    }
+
+    /// Whether the optimiser may have a use for it. Any other op runs as it is.
+    pub(crate) fn is_understood(&self) -> bool {
+        match self {
+            Self::Kernel(kernel) => kernel.function.meaning.is_some(),
+            Self::Product(product, _) => product.plain_kind().is_some(),
+            Self::Copy { .. }
+            | Self::Fill { value: 0, .. }
+            | Self::Upload { is_fresh: true, .. } => true,
+            _ => !self.is_work(),
+        }
     }
 
     /// Where it writes, if it is of a kind with which candle can change an existing tensor.

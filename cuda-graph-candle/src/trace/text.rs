@@ -93,6 +93,17 @@ impl Op {
         }
     }
 
+    /// Its kernel's name, or else its kind.
+    pub(crate) fn label(&self) -> &str {
+        match self {
+            Self::Kernel(kernel) => &kernel.function.name,
+            Self::Copy { .. } => "copy",
+            Self::Fill { .. } => "fill",
+            Self::Upload { .. } => "upload",
+            _ => self.operation().unwrap_or("captured work"),
+        }
+    }
+
     /// What it is, briefly.
     pub(super) fn name(&self) -> String {
         match self {

@@ -144,7 +144,7 @@ pub enum Function {
 }
 
 /// A function of one float.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Math {
     Floor,
     Ceil,
@@ -204,7 +204,7 @@ pub enum Binary {
     Philox,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Compare {
     Lt,
     Le,
@@ -214,7 +214,7 @@ pub enum Compare {
     Ne,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     Sum,
     Mean,

@@ -137,6 +137,17 @@ impl Layout<'_> {
 }
 
 impl Plan {
+    /// Each source, with the dynamic shared memory that its launches ask for.
+    pub fn sources_with_shared_bytes(&self) -> impl Iterator<Item = (&Source, u32)> {
+        let mut bytes = vec![0; self.sources.len()];
+        for step in &self.steps {
+            if let Step::Launch(launch) = step {
+                bytes[launch.source] = launch.shared_bytes;
+            }
+        }
+        self.sources.iter().zip(bytes)
+    }
+
     /// Its kernels wait for their predecessors themselves, but read the program's inputs before
     /// that. So all but the first may be launched early.
     pub fn new(problem: &Problem<'_>) -> Self {

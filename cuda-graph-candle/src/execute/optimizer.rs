@@ -1,0 +1,164 @@
+//! Gives the planner its kernels, its workspace and cuBLAS, and keeps count of what it does.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use crate::device::gpu::Gpu;
+use crate::device::kernels::Kernels;
+use crate::intercept::catalog::Catalog;
+use crate::intercept::piece::Piece;
+use crate::intercept::stop::Stop;
+use crate::optimize::{Fitted, Footprint, Planner};
+use crate::sync::lock;
+use crate::trace::Op;
+use crate::{LeftAlone, Optimization};
+
+const UNPLANNED: &str = "the planner has failed, which is a fault in cuda-graph";
+
+pub(super) struct Optimizer {
+    gpu: Arc<Gpu>,
+    catalog: Arc<Mutex<Catalog>>,
+    /// After a failure to plan or compile it holds the reason, since another try would take as long.
+    tools: Result<(Planner, Kernels), String>,
+    pub(super) report: Optimization,
+    /// Whether the report is of an earlier step. It stays while a graph only replays.
+    is_stale: bool,
+}
+
+/// The ops to run for a piece.
+pub(super) struct Optimized {
+    pub(super) ops: Vec<Op>,
+    /// What the piece's has become.
+    pub(super) captured_from: Option<usize>,
+    pub(super) footprints: Vec<Footprint>,
+}
+
+impl Optimizer {
+    pub(super) fn new(gpu: &Arc<Gpu>, catalog: &Arc<Mutex<Catalog>>) -> Self {
+        let with_planner = |kernels: Kernels| (Planner::new(kernels.gpu), kernels);
+        Self {
+            gpu: gpu.clone(),
+            catalog: catalog.clone(),
+            tools: Kernels::new(gpu.context()).map(with_planner),
+            report: Optimization::default(),
+            is_stale: false,
+        }
+    }
+
+    pub(super) fn start_step(&mut self) {
+        self.is_stale = true;
+        self.tools
+            .iter_mut()
+            .for_each(|(planner, _)| planner.start_step());
+    }
+
+    /// Drops its plans and kernels, and forgets a failure.
+    pub(super) fn clear(&mut self) {
+        self.tools = Self::new(&self.gpu, &self.catalog).tools;
+    }
+
+    /// `ops` are the piece's, which gains the workspace's chunk. Pointers into `movable` may be
+    /// changed later, if the footprints stay disjoint. With `None` the ops have to run as they are.
+    pub(super) fn optimize(
+        &mut self,
+        ops: &[Op],
+        piece: &mut Piece,
+        movable: &[Range<u64>],
+    ) -> Option<Optimized> {
+        if std::mem::take(&mut self.is_stale) {
+            (self.report.ops, self.report.kernels, self.report.failure) = (0, 0, None);
+            self.report.left_alone.clear();
+        }
+        let (own, captured) = ops.split_at(piece.captured_from.unwrap_or(ops.len()));
+        let rewritten = self
+            .fit(own, movable)
+            .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece)?, fitted)));
+        self.report.ops += count(ops);
+        match rewritten {
+            Ok((mut new, fitted)) => {
+                let captured_from = piece.captured_from.map(|_| new.len());
+                new.extend_from_slice(captured);
+                self.report.kernels += count(&new);
+                fitted
+                    .left_alone()
+                    .for_each(|(op, reason)| self.note_left_alone(&own[op], reason));
+                for op in captured.iter().filter(|op| matches!(op, Op::Foreign(_))) {
+                    self.note_left_alone(
+                        op,
+                        "from a fork or a use of a graph's buffer on, work is captured whole",
+                    );
+                }
+                Some(Optimized {
+                    ops: new,
+                    captured_from,
+                    footprints: fitted.footprints,
+                })
+            }
+            Err(failure) => {
+                self.report.kernels += count(ops);
+                self.report.failure = Some(failure);
+                None
+            }
+        }
+    }
+
+    fn fit(&mut self, ops: &[Op], movable: &[Range<u64>]) -> Result<Fitted, String> {
+        let (planner, kernels) = self.tools.as_mut().map_err(|failure| failure.clone())?;
+        let (start, plans, compiled) = (Instant::now(), planner.plans(), kernels.compiled);
+        // This runs inside a hook, where a panic would end the process.
+        let fit =
+            AssertUnwindSafe(|| planner.fit(ops, movable, &mut |sources| kernels.load(sources)));
+        let fitted = catch_unwind(fit).unwrap_or_else(|_| Err(UNPLANNED.into()));
+        if planner.plans() > plans {
+            self.report.plans += planner.plans() - plans;
+            self.report.compiled += kernels.compiled - compiled;
+            self.report.compile_time += start.elapsed();
+        }
+        fitted.inspect_err(|failure| {
+            tracing::warn!(failure, "steps run unoptimised");
+            self.tools = Err(failure.clone());
+        })
+    }
+
+    fn rewrite(&self, fitted: &Fitted, ops: &[Op], piece: &mut Piece) -> Result<Vec<Op>, String> {
+        let workspace = match fitted.workspace_bytes() {
+            0 => 0,
+            bytes => piece
+                .borrow_workspace(bytes)
+                .map_err(|shortage| Stop::from(shortage).reason())?,
+        };
+        let start_early = self
+            .tools
+            .as_ref()
+            .is_ok_and(|(_, kernels)| kernels.await_predecessors());
+        let mut new = fitted.rewrite(ops, workspace, start_early);
+        match lock(&self.catalog).expand_all(&mut new, &self.gpu) {
+            Ok(true) => Ok(new),
+            Ok(false) => Err("cuBLAS makes more than plain kernels of a product".into()),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    fn note_left_alone(&mut self, op: &Op, reason: &'static str) {
+        let (all, name) = (&mut self.report.left_alone, op.label());
+        match all
+            .iter_mut()
+            .find(|known| known.name == name && known.reason == reason)
+        {
+            Some(known) => known.count += 1,
+            None => all.push(LeftAlone {
+                name: name.into(),
+                reason,
+                count: 1,
+            }),
+        }
+    }
+}
+
+/// Small uploads share one kernel, and so do not count.
+fn count(ops: &[Op]) -> usize {
+    let counts = |op: &&Op| op.is_work() && !matches!(op, Op::Upload { is_fresh: true, .. });
+    ops.iter().filter(counts).count()
+}
