@@ -108,8 +108,16 @@ impl Compiler {
             if self.native { "sm" } else { "compute" },
             self.architecture
         );
-        // Contracting a * b + c would make results depend on what was fused.
-        let program = Program::compile(source, &[target, "--fmad=false".into()])?;
+        let options = [
+            &target,
+            // Contracting a * b + c would make results depend on what was fused.
+            "--fmad=false",
+            // Generic lambdas would be host code.
+            "--device-as-default-execution-space",
+            // The prelude's unused functions would bury an error.
+            "--disable-warnings",
+        ];
+        let program = Program::compile(source, &options.map(String::from))?;
         if self.native {
             program.cubin()
         } else {

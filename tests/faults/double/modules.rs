@@ -23,6 +23,7 @@ pub(crate) struct Function {
     pub(crate) module: u64,
     pub(crate) name: CString,
     parameters: Vec<Parameter>,
+    max_shared_bytes: i32,
 }
 
 #[derive(Clone, Copy)]
@@ -74,6 +75,7 @@ impl Modules {
             module,
             name: name.to_owned(),
             parameters: describe(self.ptx.get(&module).map_or("", String::as_str))?,
+            max_shared_bytes: 48 << 10,
         });
         let handle = self.functions.len() as u64;
         self.by_name.insert(key, handle);
@@ -171,12 +173,18 @@ entry_points! {
         *module = driver.loaded_function(function).module;
     }
     fn cuFuncGetAttribute(driver, value: &mut i32, which: Attribute, function: u64) {
-        driver.loaded_function(function);
+        let function = driver.loaded_function(function);
         *value = match which {
             Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => 1024,
-            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => 48 << 10,
+            Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => function.max_shared_bytes,
             _ => 0,
         };
+    }
+    fn cuFuncSetAttribute(driver, function: u64, which: Attribute, value: i32) {
+        driver.loaded_function(function);
+        if which == Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES {
+            driver.modules.functions[function as usize - 1].max_shared_bytes = value;
+        }
     }
     fn cuFuncGetParamInfo(driver, function: u64, index: usize, at: &mut usize, size: &mut usize) {
         let parameters = driver.loaded_function(function).parameters.get(..=index);
