@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use cuda_graph::Buffer;
 use cuda_graph_compiler::element::Kind;
-use cuda_graph_compiler::host::{HostArray, HostRead, ensure_room};
+use cuda_graph_compiler::host::{HostArray, ensure_room};
 use ndarray::{Array, ArrayRef, Dimension, IntoDimension};
 
 use crate::backend::Backend;
@@ -45,11 +45,11 @@ impl<T: Element, D: Dimension> DeviceArray<T, D> {
         let storage = match backend.as_gpu() {
             Some(gpu) => Storage::Gpu(DeviceBytes::new(
                 gpu,
-                gpu.upload(&gpu.stream, &array.view(), bytes)?,
+                gpu.upload(&gpu.stream, &*T::reader(array.view()), bytes)?,
             )?),
             None => {
                 ensure_room(T::KIND, array.shape()).map_err(too_large)?;
-                Storage::Cpu(array.view().to_host())
+                Storage::Cpu(T::reader(array.view()).to_host())
             }
         };
         Ok(Self::new(Resident {
@@ -115,7 +115,7 @@ impl<T: Element, D: Dimension> DeviceArray<T, D> {
             Storage::Gpu(bytes) => bytes.download(T::KIND, self.shape())?,
             Storage::Cpu(array) => array.clone(),
         };
-        Ok(array.into_typed())
+        Ok(T::typed(array))
     }
 
     /// The length of each axis.

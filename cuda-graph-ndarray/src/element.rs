@@ -3,7 +3,9 @@
 use std::fmt::Debug;
 
 use bytemuck::Pod;
-use cuda_graph_compiler::host::Tagged;
+use cuda_graph_compiler::element::{Kind, Scalar};
+use cuda_graph_compiler::host::{self, HostArray, HostRead, HostWrite};
+use ndarray::{Array, ArrayView, ArrayViewMut, Dimension};
 
 /// A type that arrays can hold: `f32`, `f64`, `u8`, `u32`, `i32`, `i64` or `bool`.
 #[expect(private_bounds, reason = "sealed")]
@@ -36,11 +38,38 @@ mark! {
 }
 
 /// Device memory is sized by an element's tag, so no other crate may add an element type.
-trait Sealed: Tagged {}
+///
+/// It forwards to [`host::Tagged`]. As a supertrait, that would bring its public items into a
+/// user's generic code, where they could clash with the user's own.
+pub(crate) trait Sealed: Sized {
+    const KIND: Kind;
+    fn scalar(self) -> Scalar;
+    fn reader<'a>(view: ArrayView<'a, Self, impl Dimension + 'a>) -> Box<dyn HostRead + 'a>;
+    fn writer<'a>(view: ArrayViewMut<'a, Self, impl Dimension + 'a>) -> Box<dyn HostWrite + 'a>;
+    fn typed<D: Dimension>(array: HostArray) -> Array<Self, D>;
+}
 
 macro_rules! elements {
     ($($type:ty => $stored:ty),*) => {$(
-        impl Sealed for $type {}
+        impl Sealed for $type {
+            const KIND: Kind = <Self as host::Tagged>::KIND;
+
+            fn scalar(self) -> Scalar {
+                host::Tagged::scalar(self)
+            }
+
+            fn reader<'a>(view: ArrayView<'a, Self, impl Dimension + 'a>) -> Box<dyn HostRead + 'a> {
+                Box::new(view)
+            }
+
+            fn writer<'a>(view: ArrayViewMut<'a, Self, impl Dimension + 'a>) -> Box<dyn HostWrite + 'a> {
+                Box::new(view)
+            }
+
+            fn typed<D: Dimension>(array: HostArray) -> Array<Self, D> {
+                array.into_typed()
+            }
+        }
 
         impl Element for $type {
             type Stored = $stored;

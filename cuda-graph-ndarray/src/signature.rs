@@ -125,7 +125,7 @@ impl<T: Element, D: Dimension> Flatten<Array<T, D>, DeviceArray<T, D>> for Trace
     }
 
     fn host(arrays: &mut dyn Iterator<Item = HostArray>) -> Array<T, D> {
-        next(arrays).into_typed()
+        T::typed(next(arrays))
     }
 
     fn device(arrays: &mut dyn Iterator<Item = Resident>) -> DeviceArray<T, D> {
@@ -147,10 +147,10 @@ macro_rules! inputs {
 }
 
 inputs! {
-    [] T, Ix0, |scalar| Source::Host(Box::new(aview0(scalar)));
-    [D: Dimension, S: Data<Elem = T>] ArrayBase<S, D>, D, |array| Source::Host(Box::new(array.view()));
-    [D: Dimension, S: Data<Elem = T>] &ArrayBase<S, D>, D, |array| Source::Host(Box::new(array.view()));
-    [D: Dimension] &ArrayRef<T, D>, D, |array| Source::Host(Box::new(array.view()));
+    [] T, Ix0, |scalar| Source::Host(T::reader(aview0(scalar)));
+    [D: Dimension, S: Data<Elem = T>] ArrayBase<S, D>, D, |array| Source::Host(T::reader(array.view()));
+    [D: Dimension, S: Data<Elem = T>] &ArrayBase<S, D>, D, |array| Source::Host(T::reader(array.view()));
+    [D: Dimension] &ArrayRef<T, D>, D, |array| Source::Host(T::reader(array.view()));
     [D: Dimension] &DeviceArray<T, D>, D, |array| Source::Device(&array.resident);
 }
 
@@ -168,9 +168,9 @@ macro_rules! outputs {
 }
 
 outputs! {
-    [] ArrayViewMut<'_, T, D>, |array| Sink::Host(Box::new(array.view_mut()));
-    [S: DataMut<Elem = T>] &mut ArrayBase<S, D>, |array| Sink::Host(Box::new(array.view_mut()));
-    [] &mut ArrayRef<T, D>, |array| Sink::Host(Box::new(array.view_mut()));
+    [] ArrayViewMut<'_, T, D>, |array| Sink::Host(T::writer(array.view_mut()));
+    [S: DataMut<Elem = T>] &mut ArrayBase<S, D>, |array| Sink::Host(T::writer(array.view_mut()));
+    [] &mut ArrayRef<T, D>, |array| Sink::Host(T::writer(array.view_mut()));
     [] &mut DeviceArray<T, D>, |array| Sink::Device(&mut array.resident);
 }
 

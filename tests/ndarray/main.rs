@@ -20,6 +20,7 @@ macro_rules! on_both_backends {
     };
 }
 
+mod compatibility;
 mod composition;
 mod data;
 mod device;

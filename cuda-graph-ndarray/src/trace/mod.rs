@@ -21,7 +21,7 @@ use std::panic::Location;
 use std::rc::Rc;
 
 use cuda_graph_compiler::element::{Kind, Scalar};
-use cuda_graph_compiler::host::{HostRead, ensure_room};
+use cuda_graph_compiler::host::ensure_room;
 use cuda_graph_compiler::program::{BlockId, Op, Program, Value};
 use ndarray::{ArrayRef, Axis, Dimension, IntoDimension, Ix0, Ix1};
 
@@ -131,7 +131,7 @@ impl Tracer {
             checked_len(array.shape())?;
             ensure_room(T::KIND, array.shape()).map_err(|_| Problem::TooLarge)?;
             Ok(builder.push(
-                Op::Constant(array.view().to_host()),
+                Op::Constant(T::reader(array.view()).to_host()),
                 T::KIND,
                 array.shape().to_vec(),
             ))
