@@ -1,6 +1,7 @@
 //! Pipelines beside other users of the GPU: their captures, waits and contexts.
 #![allow(unsafe_code)]
 
+use std::sync::Barrier;
 use std::{ptr, thread};
 
 use anyhow::{Context, Result};
@@ -58,6 +59,37 @@ fn pipelines_arrays_and_backends_can_be_dropped_in_mid_capture() -> Result<()> {
         }
     }
     assert_eq!(values([&a])?, [2 * 2 * 3]);
+    Ok(())
+}
+
+/// The slower thread's module is of no use, and must not be unloaded before the capture ends.
+#[test]
+#[ignore = "needs a GPU"]
+fn two_threads_can_compile_the_same_kernel_beside_a_capture() -> Result<()> {
+    let (gpu, backend) = (Gpu::new()?, Backend::gpu(0)?);
+    let (a, x) = (gpu.int(0)?, DeviceArray::from_array(&backend, &array![1])?);
+    let start = Barrier::new(2);
+    let negate = || {
+        let mut pipeline = Pipeline::new(&backend, |_, x: Traced<i32, Ix1>| -x);
+        start.wait();
+        pipeline.run_on_device(&x)
+    };
+    let (mut g, mut results) = (Graph::builder(&gpu.stream), Vec::new());
+    // SAFETY: the only work is an inc of `a`, and `gpu` outlives the launch.
+    unsafe {
+        g.capture(|s| {
+            thread::scope(|scope| {
+                let threads = [scope.spawn(negate), scope.spawn(negate)];
+                results.extend(threads.map(|thread| thread.join().expect("no panic")));
+            });
+            gpu.inc_on(s, &a)
+        })
+    }?;
+    g.finish()?.instantiate()?.launch()?;
+    assert_eq!(values([&a])?, [1]);
+    for result in results {
+        assert_eq!(result?.to_array()?, array![-1]);
+    }
     Ok(())
 }
 

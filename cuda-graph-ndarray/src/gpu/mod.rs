@@ -79,10 +79,14 @@ impl Gpu {
                 .compile(&dialect.module(missing.iter().copied()))
                 .map_err(from_nvrtc)?;
             let module = self.stream.context().load_module(code)?;
-            for source in &missing {
+            let loaded = missing.iter().try_for_each(|source| {
                 let function = module.load_function(&source.name)?;
                 lock(&self.kernels).entry(key(source)).or_insert(function);
-            }
+                Ok::<_, Error>(())
+            });
+            // This is its last owner if another thread has loaded the same kernels meanwhile.
+            cuda_graph::release_later(module);
+            loaded?;
         }
         let kernels = lock(&self.kernels);
         Ok((
