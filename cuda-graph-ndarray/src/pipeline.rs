@@ -147,7 +147,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
     /// [`add`](cuda_graph::Builder::add) to another, in a loop's body too. Nothing runs now.
     ///
     /// The graph keeps its arrays and kernels alive. It shares the pipeline's workspace, so
-    /// parallel branches need a pipeline each.
+    /// parallel branches need a pipeline each, and a backend each if both have a matrix product.
     ///
     /// # Errors
     ///
