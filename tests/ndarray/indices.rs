@@ -11,6 +11,8 @@ on_both_backends! {
     a_bad_index_names_its_operation_and_the_pipeline_works_again,
     only_the_branches_and_passes_that_run_are_checked,
     a_bad_index_ends_the_loops_around_it,
+    a_part_of_a_view_is_read_without_writing_the_view_out,
+    a_loop_reads_the_parts_that_it_has_assigned,
     a_scatter_repeats_bit_for_bit_and_is_accurate,
     running_sums_cross_blocks_along_every_axis,
     random_numbers_have_their_distribution_and_never_repeat,
@@ -130,6 +132,37 @@ fn a_bad_index_in_a_child_graph_is_kept_until_it_is_asked_for() -> Result<()> {
     executable.launch()?;
     follow.check()?;
     assert_eq!(y.to_array()?, array![1, 1]);
+    Ok(())
+}
+
+fn a_part_of_a_view_is_read_without_writing_the_view_out(backend: &Backend) -> Result<()> {
+    let mut parts = Pipeline::new(backend, |t, x: Traced<f64, Ix2>| {
+        let (at, huge) = (t.scalar(1), x.broadcast((1 << 40, 2, 3)));
+        (
+            x.t().index_axis_at(Axis(0), &at),
+            huge.index_axis_at(Axis(0), &at),
+        )
+    });
+    let x = whole_numbers((2, 3));
+    assert_eq!(parts.run(&x)?, (x.column(1).to_owned(), x));
+    Ok(())
+}
+
+fn a_loop_reads_the_parts_that_it_has_assigned(backend: &Backend) -> Result<()> {
+    let mut recurrence = Pipeline::new(backend, |t, x: Traced<f64, Ix2>| {
+        t.for_loop(8, x, |i, mut x| {
+            let [a, b] = [0, 1].map(|ahead| x.index_axis_at(Axis(0), &(&i + ahead)));
+            x.assign_at(Axis(0), &(i + 2), a + b.slice(s![..;-1]));
+            x
+        })
+    });
+    let mut x = whole_numbers((10, 5000));
+    let found = recurrence.run(&x)?;
+    for i in 0..8 {
+        let next = &x.row(i) + &x.slice(s![i + 1, ..;-1]);
+        x.row_mut(i + 2).assign(&next);
+    }
+    assert_eq!(found, x);
     Ok(())
 }
 

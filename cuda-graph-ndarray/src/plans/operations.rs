@@ -6,7 +6,7 @@ use cuda_graph_compiler::host::HostArray;
 use cuda_graph_compiler::nvrtc::Compiler;
 use cuda_graph_compiler::plan::DevicePlan;
 use cuda_graph_compiler::program::{Op, Program};
-use ndarray::{Array, Axis, Ix0, Ix1, Ix2, s};
+use ndarray::{Array, Axis, Dimension, Ix0, Ix1, Ix2, s};
 
 use super::simulate::simulate;
 use super::{Grid, loop_steps, plan, summary};
@@ -98,6 +98,53 @@ fn a_loop_assigns_at_its_counter_in_place() {
     });
     assert_eq!(loop_steps(&plan).0, 2, "{plan}");
     assert!(plan.workspace_bytes < super::GRID_BYTES, "{plan}");
+}
+
+/// Each pass computes a part of `x` from the two before it, and adds one of those to a total.
+fn recurrence<D: Dimension>(t: &Tracer, x: Traced<f64, D>, passes: i32) -> impl Arrays + use<D> {
+    t.for_loop(passes, (x, t.scalar(0.0)), |i, (mut x, total)| {
+        let [a, b] = [0, 1].map(|ahead| x.index_axis_at(Axis(0), &(&i + ahead)));
+        let old = x.index_axis_at(Axis(0), &(&i + 2));
+        x.assign_at(Axis(0), &(i + 2), a.into_dyn() - b.into_dyn());
+        (x, total + old.sum())
+    })
+}
+
+#[test]
+fn a_loop_that_reads_and_assigns_parts_does_not_copy_the_whole() {
+    let of_rows = plan([64, 64], |t, x| recurrence(t, x, 62));
+    let of_elements = plan([64, 64], |t, x| recurrence(t, x.flatten(), 62));
+    for plan in [of_rows, of_elements] {
+        assert!(plan.workspace_bytes < super::GRID_BYTES, "{plan}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC and a C++ compiler"]
+fn the_toolkit_and_the_host_take_puts_into_state_that_is_read() {
+    check(&program([7, 1100], |t, x| {
+        // These read the old state in the put's kernel, after it, and in a branch.
+        let mirrored = t.for_loop(3, x.clone(), |i, mut y| {
+            y.assign_at(Axis(0), &i, y.slice(s![1, ..;-1]));
+            y
+        });
+        let late = t.for_loop(3, (x.clone(), x.clone()), |i, (old, _)| {
+            let mut new = old.clone();
+            new.assign_at(Axis(0), &i, old.index_axis_at(Axis(0), &i) + 1.0);
+            let change = &new - old;
+            (new, change)
+        });
+        let chosen = t.for_loop(4, x.clone(), |i, y| {
+            let reverse = || {
+                let mut y = y.clone();
+                y.assign_at(Axis(0), &i, y.index_axis_at(Axis(0), &i).slice(s![..;-1]));
+                y
+            };
+            t.cond(&i.ne(1), reverse, || y.clone())
+        });
+        let recurrences = (recurrence(t, x.flatten(), 4), recurrence(t, x, 5));
+        (mirrored, late, chosen, recurrences)
+    }));
 }
 
 #[test]

@@ -59,7 +59,8 @@ impl<T: Element, D: Dimension> Traced<T, D> {
     /// Replaces the part that [`index_axis_at`](Self::index_axis_at) would read with `values`,
     /// broadcast to its shape.
     ///
-    /// A loop whose pass does nothing else with the array writes only that part.
+    /// A loop writes only that part if its pass assigns once, and before that reads the array
+    /// only by `index_axis_at`. Any other loop may copy the array on each pass.
     #[doc(alias = "dynamic_update_slice")]
     #[track_caller]
     pub fn assign_at<I: Integer>(

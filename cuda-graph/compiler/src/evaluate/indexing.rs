@@ -5,10 +5,10 @@
 
 use ndarray::ArrayD;
 
-use super::elementwise::cast;
+use super::elementwise::{cast, stretched};
 use super::number::Convert;
 use crate::element::{Kind, with_type};
-use crate::host::{HostArray, HostRead, Tagged};
+use crate::host::{HostArray, HostRead, Tagged, with_array};
 
 /// A type that sums are kept in: `f64` for floats, and `i64` for integers.
 trait Total: Convert {
@@ -64,6 +64,18 @@ fn positions(indices: &HostArray, len: usize) -> Vec<Option<usize>> {
 pub(super) fn iota(kind: Kind, shape: &[usize]) -> HostArray {
     let len = shape.iter().product::<usize>() as i64;
     with_type!(kind, T => from_elements(shape, (0..len).map(T::of_integer).collect()))
+}
+
+/// A gather at one index. `source` need not be expanded to its `shape`, which a loop would pay
+/// for on each pass.
+pub(super) fn part(
+    source: &HostArray,
+    shape: &[usize],
+    index: &HostArray,
+    axis: usize,
+) -> HostArray {
+    let position = positions(index, shape[axis])[0].unwrap_or(0);
+    with_array!(source, typed => stretched(typed, shape).index_axis(ndarray::Axis(axis), position).to_host())
 }
 
 pub(super) fn gather(

@@ -165,6 +165,14 @@ impl Run<'_> {
                 source,
                 indices,
                 axis,
+            } if program[indices].is_scalar() => {
+                let shape = &program[source].shape;
+                indexing::part(&self.get(source), shape, &self.get(indices), axis)
+            }
+            &Op::Gather {
+                source,
+                indices,
+                axis,
             } => indexing::gather(expanded(source)?, &expanded(indices)?, axis, shape),
             &Op::Put {
                 base,

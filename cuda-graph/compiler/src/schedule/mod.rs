@@ -99,6 +99,8 @@ pub(crate) struct Schedule<'a> {
     sites: Vec<Site>,
     site_of: Vec<Option<usize>>,
     site_at: HashMap<(BlockId, usize, Role), usize>,
+    /// For each array of loop state, the site of a put into a copy of it.
+    put_into: HashMap<Value, usize>,
     paths: Paths,
     tasks: Vec<Vec<Task>>,
 }
@@ -118,6 +120,7 @@ impl<'a> Schedule<'a> {
             sites: Vec::new(),
             site_of: vec![None; count],
             site_at: HashMap::new(),
+            put_into: HashMap::new(),
             paths: Paths::default(),
             tasks: vec![Vec::new(); program.blocks.len()],
         };
@@ -192,7 +195,7 @@ impl<'a> Schedule<'a> {
             .iter()
             .all(|read| self.sites[read.site].block == node.block);
         match node.op {
-            _ if self.stored[value.0] => false,
+            _ if self.stored[value.0] || self.later_put(value).is_some() => false,
             Op::Literal(_)
             | Op::Iota
             | Op::View(View {
@@ -260,7 +263,9 @@ impl<'a> Schedule<'a> {
             };
             reader.level + usize::from(!shares_kernel)
         };
-        let level = self.uses[value.0].iter().map(level_for).max().unwrap_or(0);
+        let before_put = self.later_put(value).map(|put| put.level + 1);
+        let levels = self.uses[value.0].iter().map(level_for);
+        let level = levels.chain(before_put).max().unwrap_or(0);
         let excludes_rows = node.is_whole_reduction() || matches!(node.op, Op::Put { .. });
         let suits =
             |schedule: &Self, site: usize| !excludes_rows || schedule.sites[site].rows.is_none();
@@ -273,6 +278,7 @@ impl<'a> Schedule<'a> {
         match &node.op {
             Op::Put { base, .. } => {
                 self.stored[base.0] = true;
+                self.note_put(*base, site);
                 self.demand_operands(value, Use::direct(site));
             }
             Op::Dot(_)

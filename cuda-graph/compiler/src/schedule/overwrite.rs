@@ -19,6 +19,28 @@ impl Schedule<'_> {
         }
     }
 
+    /// Notes that `site` puts into `base`, which may turn out to be loop state's own memory.
+    pub(super) fn note_put(&mut self, base: Value, site: usize) {
+        let source = self.program.copied_from(base);
+        if let Some(state) = source.filter(|&source| matches!(self.program[source].op, Op::State)) {
+            self.put_into.insert(state, site);
+        }
+    }
+
+    /// If `value` is one part of loop state, the site of a later put into that state. Storing the
+    /// part first lets the put work in place, and not in a copy of the whole array.
+    pub(super) fn later_put(&self, value: Value) -> Option<&Site> {
+        let node = &self.program[value];
+        let Op::Gather {
+            source, indices, ..
+        } = node.op
+        else {
+            return None;
+        };
+        let put = &self.sites[*self.put_into.get(&source)?];
+        (self.program[indices].is_scalar() && put.block == node.block).then_some(put)
+    }
+
     /// Whether `result`, of a loop's body, may take the memory of `state`.
     pub(crate) fn can_overwrite(&self, state: Value, result: Value) -> bool {
         (self.uses[state.0].iter()).all(|&read| self.survives(read, state, result))
@@ -30,7 +52,12 @@ impl Schedule<'_> {
         if program.copied_from(result) == Some(state) {
             return true;
         }
-        let writer = self.first_writer(result);
+        let mut writer = self.first_writer(result);
+        // A copy onto itself changes nothing, so the put is the first to write.
+        let is_put = matches!(program[result].op, Op::Put { .. });
+        if is_put && program.copied_from(writer) == Some(state) {
+            writer = result;
+        }
         let writer_site = self.site_of[writer.0].expect("a stored value has a site");
         let Site {
             block, position, ..
@@ -49,6 +76,8 @@ impl Schedule<'_> {
                 }
                 _ => false,
             },
+            // A put writes to other elements than its threads' own.
+            Task::Fused(_) if is_put && writer == result => false,
             // A reduction is finished only after every block has read all it needs.
             Task::Fused(fused) if program[writer].is_scalar() => {
                 reader.role == Role::Scalars
