@@ -61,7 +61,9 @@ impl Blas {
         let workspace = self.workspace.write(&self.stream)?;
         match product.kind {
             Kind::F32 => self.multiply::<f32>(&handle, product, buffers),
-            _ => self.multiply::<f64>(&handle, product, buffers),
+            Kind::F64 => self.multiply::<f64>(&handle, product, buffers),
+            // cuBLAS would read past the end of narrower elements.
+            kind => unreachable!("tracing makes no product of {kind:?}"),
         }?;
         drop(workspace);
         Ok(capture.end()?.keep(Arc::clone(self)))
