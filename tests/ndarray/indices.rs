@@ -145,6 +145,19 @@ fn a_part_of_a_view_is_read_without_writing_the_view_out(backend: &Backend) -> R
     });
     let x = whole_numbers((2, 3));
     assert_eq!(parts.run(&x)?, (x.column(1).to_owned(), x));
+
+    let mut batch = Pipeline::new(
+        backend,
+        |_, (x, at): (Traced<f64, Ix2>, Traced<u8, Ix1>)| {
+            let huge = x.broadcast((1 << 30, 3, 100));
+            (x.t().select(Axis(0), &at), huge.select(Axis(0), &at))
+        },
+    );
+    let x = whole_numbers((3, 100));
+    let (columns, copies) = batch.run((&x, array![99, 0]))?;
+    assert_eq!(columns, x.t().select(Axis(0), &[99, 0]));
+    assert_eq!(copies, ndarray::stack![Axis(0), x, x]);
+    assert!(batch.run((&x, array![100, 0])).is_err());
     Ok(())
 }
 

@@ -1,14 +1,15 @@
 //! Positions, gathers, scatters and running sums on the CPU.
 //!
-//! Every array is expanded and in standard layout, and is treated as `[outer, len, inner]` around
-//! the axis.
+//! Unless a function says otherwise, every array is expanded and in standard layout, and is treated
+//! as `[outer, len, inner]` around the axis.
 
-use ndarray::ArrayD;
+use ndarray::{ArrayD, Axis};
 
 use super::elementwise::{cast, stretched};
 use super::number::Convert;
+use super::rearrange::{is_expanded, reshape};
 use crate::element::{Kind, with_type};
-use crate::host::{HostArray, HostRead, Tagged, with_array};
+use crate::host::{HostArray, HostRead, Tagged};
 
 /// A type that sums are kept in: `f64` for floats, and `i64` for integers.
 trait Total: Convert {
@@ -66,16 +67,34 @@ pub(super) fn iota(kind: Kind, shape: &[usize]) -> HostArray {
     with_type!(kind, T => from_elements(shape, (0..len).map(T::of_integer).collect()))
 }
 
-/// A gather at one index. `source` need not be expanded to its `shape`, which a loop would pay
-/// for on each pass.
-pub(super) fn part(
-    source: &HostArray,
-    shape: &[usize],
-    index: &HostArray,
+/// Whether `source` is better read by [`gather_few`] than expanded to its `shape`.
+pub(super) fn is_read_sparsely(source: &HostArray, shape: &[usize], indices: usize) -> bool {
+    // One index costs `gather_few` about as much as expanding this many elements.
+    const ELEMENTS_PER_INDEX: usize = 32;
+    !is_expanded(source, shape) && indices <= shape.iter().product::<usize>() / ELEMENTS_PER_INDEX
+}
+
+/// A gather from a source of any layout, which need not be expanded to its `source_shape`.
+pub(super) fn gather_few(
+    source: HostArray,
+    source_shape: &[usize],
+    indices: &HostArray,
     axis: usize,
+    shape: &[usize],
 ) -> HostArray {
-    let position = positions(index, shape[axis])[0].unwrap_or(0);
-    with_array!(source, typed => stretched(typed, shape).index_axis(ndarray::Axis(axis), position).to_host())
+    let positions = positions(indices, source_shape[axis]);
+    let mut parts_shape = source_shape.to_vec();
+    parts_shape[axis] = positions.len();
+    let parts = with_type!(source.kind(), T => {
+        let source = T::restore(source);
+        let source = stretched(&source, source_shape);
+        let mut parts = ArrayD::<T>::default(parts_shape);
+        for (mut part, position) in parts.axis_iter_mut(Axis(axis)).zip(positions) {
+            part.assign(&source.index_axis(Axis(axis), position.unwrap_or(0)));
+        }
+        HostArray::new(parts)
+    });
+    reshape(parts, shape)
 }
 
 pub(super) fn gather(
@@ -150,8 +169,7 @@ pub(super) fn scatter_add(
 pub(super) fn cumsum(source: &HostArray, axis: usize) -> HostArray {
     fn accumulate<W: Total>(source: &HostArray, axis: usize) -> HostArray {
         let mut totals = owned::<W>(cast(source, W::KIND));
-        totals
-            .accumulate_axis_inplace(ndarray::Axis(axis), |&before, own| *own = before.plus(*own));
+        totals.accumulate_axis_inplace(Axis(axis), |&before, own| *own = before.plus(*own));
         cast(&HostArray::new(totals), source.kind())
     }
     match source.kind().is_float() {

@@ -165,15 +165,15 @@ impl Run<'_> {
                 source,
                 indices,
                 axis,
-            } if program[indices].is_scalar() => {
-                let shape = &program[source].shape;
-                indexing::part(&self.get(source), shape, &self.get(indices), axis)
+            } => {
+                let (array, full) = (self.get(source), &program[source].shape);
+                let (count, indices) = (program[indices].len(), expanded(indices)?);
+                if indexing::is_read_sparsely(&array, full, count) {
+                    indexing::gather_few(array, full, &indices, axis, shape)
+                } else {
+                    indexing::gather(expanded(source)?, &indices, axis, shape)
+                }
             }
-            &Op::Gather {
-                source,
-                indices,
-                axis,
-            } => indexing::gather(expanded(source)?, &expanded(indices)?, axis, shape),
             &Op::Put {
                 base,
                 patch,

@@ -6,15 +6,17 @@ use super::elementwise::stretched;
 use crate::host::{HostArray, HostRead, OutOfMemory, Tagged, ensure_room, with_array};
 use crate::program::{AxisMap, Span};
 
+pub(super) fn is_expanded(array: &HostArray, shape: &[usize]) -> bool {
+    with_array!(array, typed => typed.shape() == shape && typed.is_standard_layout())
+}
+
 /// The array at its full shape, in standard layout.
 pub(super) fn expand(array: HostArray, shape: &[usize]) -> Result<HostArray, OutOfMemory> {
-    with_array!(&array, typed => {
-        if typed.shape() != shape || !typed.is_standard_layout() {
-            ensure_room(array.kind(), shape)?;
-            return Ok(stretched(typed, shape).to_host());
-        }
-    });
-    Ok(array)
+    if is_expanded(&array, shape) {
+        return Ok(array);
+    }
+    ensure_room(array.kind(), shape)?;
+    Ok(with_array!(&array, typed => stretched(typed, shape).to_host()))
 }
 
 /// `array` is in standard layout.
