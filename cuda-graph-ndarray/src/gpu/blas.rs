@@ -33,9 +33,10 @@ impl Blas {
             return Err(Error::MissingCublas);
         }
         let stream = new_stream(home.context().ordinal())?;
-        let handle = CudaBlas::new(Arc::clone(&stream)).map_err(failure)?;
         let workspace = Buffer::<u8>::zeros(home, WORKSPACE_BYTES)?;
         let address = std::ptr::without_provenance_mut(workspace.write(home)?.address() as usize);
+        // Made last: destroying it, if an allocation failed, would end another thread's capture.
+        let handle = CudaBlas::new(Arc::clone(&stream)).map_err(failure)?;
         // SAFETY: the workspace has that size, and is dropped after the handle.
         unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), address, WORKSPACE_BYTES) }
             .result()
@@ -81,11 +82,16 @@ impl Blas {
         T: bytemuck::Pod + From<u8>,
         CudaBlas: Gemm<T> + Gemv<T>,
     {
+        // Slicing checks the sizes, which cuBLAS takes on trust.
+        let matrices = |buffer: &Buffer<u8>, rows: usize, columns: usize| {
+            buffer.cast::<T>()?.slice(..product.batch * rows * columns)
+        };
+        let columns = product.n.unwrap_or(1);
         let (left, right) = (
-            left.cast::<T>()?.read(&self.stream)?,
-            right.cast::<T>()?.read(&self.stream)?,
+            matrices(left, product.m, product.k)?.read(&self.stream)?,
+            matrices(right, product.k, columns)?.read(&self.stream)?,
         );
-        let mut output = output.cast::<T>()?.write(&self.stream)?;
+        let mut output = matrices(output, product.m, columns)?.write(&self.stream)?;
         let [(_, left_transposed), (_, right_transposed)] = product.factors;
         let (m, k) = (i32::try_from(product.m)?, i32::try_from(product.k)?);
         let (left_rows, left_columns) = if left_transposed { (k, m) } else { (m, k) };
@@ -103,7 +109,7 @@ impl Blas {
                 beta,
                 incy: 1,
             };
-            // SAFETY: the buffers have the sizes that `config` describes.
+            // SAFETY: the buffers were sliced to the sizes that `config` describes.
             return Ok(unsafe { handle.gemv(config, &left, &right, &mut output) }.map_err(failure)?);
         };
         let n = i32::try_from(n)?;
@@ -127,13 +133,13 @@ impl Blas {
                 stride_b: i64::from(m) * i64::from(k),
                 stride_c: i64::from(m) * i64::from(n),
             };
-            // SAFETY: the buffers have the sizes that `config` describes.
+            // SAFETY: the buffers were sliced to the sizes that `config` describes.
             return Ok(
                 unsafe { handle.gemm_strided_batched(config, &right, &left, &mut output) }
                     .map_err(failure)?,
             );
         }
-        // SAFETY: the buffers have the sizes that `config` describes.
+        // SAFETY: the buffers were sliced to the sizes that `config` describes.
         Ok(unsafe { handle.gemm(config, &right, &left, &mut output) }.map_err(failure)?)
     }
 }

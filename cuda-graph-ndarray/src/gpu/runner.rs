@@ -126,7 +126,7 @@ impl Runner {
         }
         if let Some((pinned, _)) = self.inbox.in_use()? {
             let mut guard = pinned.host_mut()?;
-            // SAFETY: only the host writes them.
+            // SAFETY: the host fills the slice, and no device work is given it.
             let bytes = unsafe { guard.as_mut_slice() };
             for (index, range) in &self.inbox.contents {
                 if let Source::Host(array) = &sources[*index] {
@@ -196,7 +196,7 @@ impl Runner {
             .in_use()?
             .map(|(pinned, _)| pinned.host())
             .transpose()?;
-        // SAFETY: only the host reads them.
+        // SAFETY: the host copies the slice, and no device work is given it.
         let all = (guard.as_ref()).map_or(&[][..], |guard| unsafe { guard.as_slice() });
         let mut new = Vec::new();
         for (index, range) in &self.outbox.contents {

@@ -43,7 +43,7 @@ impl DeviceBytes {
         self.gpu.with_staging(stream, self.buffer.len(), |staging| {
             stream.memcpy_dtod(&self.buffer.read(stream)?, &mut staging.write(stream)?)?;
             let guard = staging.host()?;
-            // SAFETY: only the host reads them.
+            // SAFETY: the host copies the slice, and no device work is given it.
             let bytes = unsafe { guard.as_slice() };
             Ok(HostArray::unpacked(kind, shape, bytes))
         })
@@ -61,7 +61,7 @@ impl Gpu {
         if bytes > 0 {
             self.with_staging(stream, bytes, |staging| {
                 let mut guard = staging.host_mut()?;
-                // SAFETY: only the host writes them.
+                // SAFETY: the host fills the slice, and no device work is given it.
                 array.pack(unsafe { guard.as_mut_slice() });
                 drop(guard);
                 Ok(stream.memcpy_dtod(&staging.read(stream)?, &mut buffer.write(stream)?)?)
