@@ -3,7 +3,7 @@
 use anyhow::Result;
 use cuda_graph::Graph;
 use cuda_graph_ndarray::{Backend, DeviceArray, Error, Pipeline, Problem, Traced};
-use ndarray::{Array1, Array2, Axis, Ix0, Ix1, Ix2, array, s};
+use ndarray::{Array1, Array2, Axis, Ix0, Ix1, Ix2, Ix3, array, s};
 
 use crate::whole_numbers;
 
@@ -13,6 +13,7 @@ on_both_backends! {
     a_bad_index_ends_the_loops_around_it,
     a_part_of_a_view_is_read_without_writing_the_view_out,
     a_loop_reads_the_parts_that_it_has_assigned,
+    a_batch_is_multiplied_by_one_matrix_on_either_side,
     a_scatter_repeats_bit_for_bit_and_is_accurate,
     running_sums_cross_blocks_along_every_axis,
     random_numbers_have_their_distribution_and_never_repeat,
@@ -176,6 +177,27 @@ fn a_loop_reads_the_parts_that_it_has_assigned(backend: &Backend) -> Result<()> 
         x.row_mut(i + 2).assign(&next);
     }
     assert_eq!(found, x);
+    Ok(())
+}
+
+fn a_batch_is_multiplied_by_one_matrix_on_either_side(backend: &Backend) -> Result<()> {
+    type Inputs = (Traced<f64, Ix3>, Traced<f64, Ix2>);
+    let mut products = Pipeline::new(backend, |_, (batch, w): Inputs| {
+        let right = batch.dot(&w);
+        (w.dot(&right.permuted_axes([0, 2, 1])), right)
+    });
+    for (count, m, k, n) in [(3, 4, 5, 2), (1, 1, 1, 1), (0, 4, 5, 2), (3, 4, 0, 2)] {
+        let (batch, w) = (whole_numbers((count, m, k)), whole_numbers((k, n)));
+        let (left, right) = products.run((&batch, &w))?;
+        assert_eq!((left.dim(), right.dim()), ((count, k, m), (count, m, n)));
+        for (index, matrix) in batch.outer_iter().enumerate() {
+            let expected = matrix.dot(&w);
+            assert_eq!(right.index_axis(Axis(0), index), expected);
+            assert_eq!(left.index_axis(Axis(0), index), w.dot(&expected.t()));
+        }
+    }
+    let mismatched = (whole_numbers((3, 4, 5)), whole_numbers((4, 2)));
+    assert!(products.run(mismatched).is_err());
     Ok(())
 }
 

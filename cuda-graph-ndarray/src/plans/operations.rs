@@ -171,7 +171,11 @@ fn the_toolkit_and_the_host_take_gathers_puts_and_scans() {
             last,
             records,
             out_of_range,
-            batch.dot(&batch.permuted_axes([0, 2, 1])),
+            (
+                batch.dot(&batch.permuted_axes([0, 2, 1])),
+                batch.dot(&batch.index_axis(Axis(0), 1).t()),
+                batch.index_axis(Axis(0), 1).t().dot(&batch),
+            ),
         )
     }));
 }

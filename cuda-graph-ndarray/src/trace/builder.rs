@@ -323,7 +323,13 @@ impl Builder {
                     ],
                 )
             }
-            ([first @ .., m, k], [second @ .., inner, n]) if k == inner && a.len() == b.len() => {
+            // One tall product, so that the matrix is not copied for each member of the batch.
+            ([outer @ .., k], [inner, n]) if k == inner && outer.len() > 1 => {
+                let rows = self.reshape(left, &[outer.iter().product(), *k])?;
+                let product = self.dot(rows, right)?;
+                return self.reshape(product, &[outer, &[*n]].concat());
+            }
+            ([first @ .., m, k], [second @ .., inner, n]) if k == inner => {
                 let batch = shape::co_broadcast(first, second)?;
                 let left = self.broadcast(left, &[&batch[..], &[*m, *k]].concat())?;
                 let right = self.broadcast(right, &[&batch[..], &[*k, *n]].concat())?;

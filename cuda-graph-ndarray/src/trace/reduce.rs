@@ -104,7 +104,7 @@ impl<T: Float, D: Dimension> Traced<T, D> {
     /// The product of two matrices, a matrix and a vector in either order, or two vectors.
     ///
     /// Arrays with more axes are batches of matrices in their last two, as for NumPy's `matmul`.
-    /// Both have the same number of axes, and the leading ones broadcast.
+    /// The leading axes broadcast, and the other factor may be a single matrix.
     ///
     /// On a GPU, cuBLAS computes products with a matrix. That of two vectors is a fused sum.
     #[track_caller]
@@ -134,7 +134,11 @@ products! {
     Ix1, Ix2 => Ix1;
     Ix2, Ix1 => Ix1;
     Ix2, Ix2 => Ix2;
+    Ix2, Ix3 => Ix3;
+    Ix2, Ix4 => Ix4;
+    Ix3, Ix2 => Ix3;
     Ix3, Ix3 => Ix3;
+    Ix4, Ix2 => Ix4;
     Ix4, Ix4 => Ix4;
     IxDyn, IxDyn => IxDyn;
 }
