@@ -20,7 +20,7 @@ pub trait Number: Element {}
 /// A floating-point [`Element`]: `f32` or `f64`.
 pub trait Float: Number {}
 
-/// An [`Element`] with `&`, `|`, `^` and `!`: an [`Integer`] or `bool`.
+/// An [`Element`] with `&`, `|`, `^` and `!&x`: an [`Integer`] or `bool`.
 pub trait Bits: Element {}
 
 /// An [`Element`] that shifts, and can be an index: `u8`, `u32`, `i32` or `i64`.

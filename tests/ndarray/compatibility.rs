@@ -27,6 +27,17 @@ fn a_cast_takes_the_type_of_the_mask_that_its_use_needs() -> Result<()> {
 }
 
 #[test]
+fn a_negated_cast_is_a_mask_whatever_its_use() -> Result<()> {
+    let mut is_zero = Pipeline::new(&Backend::cpu(), |_, x: Floats| {
+        (!x.cast(), (!x.cast()).cast::<f32>())
+    });
+    let (mask, ones) = is_zero.run(array![0.0, 0.5])?;
+    assert_eq!(mask.to_string(), "[true, false]");
+    assert_eq!(ones, array![1.0, 0.0]);
+    Ok(())
+}
+
+#[test]
 fn an_integer_literal_that_nothing_else_types_is_an_i32() -> Result<()> {
     let backend = Backend::cpu();
     let mut counts = Pipeline::new(&backend, |t, x: Floats| {

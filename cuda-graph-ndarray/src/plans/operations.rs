@@ -234,7 +234,7 @@ fn the_toolkit_and_the_host_take_integers_at_their_extremes() {
             a.abs() % &b,
             &a << &b,
             &a >> &b,
-            !(&a & &b) ^ (&a | &b),
+            !&(&a & &b) ^ (&a | &b),
             floats.cast(),
             floats.cast::<f32>().cast(),
         ];

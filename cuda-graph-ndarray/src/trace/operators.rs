@@ -133,7 +133,8 @@ impl<T: Bits, D: Dimension> Not for &Traced<T, D> {
     }
 }
 
-impl<T: Bits, D: Dimension> Not for Traced<T, D> {
+/// For masks only, so that `!x.cast()` needs no annotation. For integers, write `!&x`.
+impl<D: Dimension> Not for Traced<bool, D> {
     type Output = Self;
 
     #[track_caller]
