@@ -1,17 +1,83 @@
 """PyTorch's CUDA graphs, with and without torch.compile. Usage: torch_peer.py [FILTER]."""
 
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from harness import Peer, Work, main
+
+if TYPE_CHECKING:
+    import torch
+
+Step = Callable[[], "torch.Tensor"]
 
 TOKENS = 128
 # Hidden size, intermediate size, layers, heads, key-value heads and vocabulary.
 LLAMAS = {"smollm": (576, 1536, 30, 9, 3, 49152), "llama1b": (2048, 8192, 16, 32, 8, 128256)}
-VARIANTS = [("torch-graph", False), ("torch-compile-graph", True)]
+PLAIN, COMPILED, AUTOTUNED = "torch-graph", "torch-compile-graph", "torch-autotune-graph"
 
 
-def minilm(batch: int, length: int, *, compiled: bool) -> Work:
+def set_up() -> None:
+    """Seed the weights, and turn off gradients and TF32, which candle does not use either."""
+    import torch
+
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+
+
+def warmed_up(step: Step, variant: str) -> tuple[Step, "torch.cuda.Stream"]:
+    """Compile `step` as `variant` asks, and give it with the stream to capture it on."""
+    import torch
+
+    if variant == AUTOTUNED:
+        import torch._inductor.config
+
+        # Dynamo reads this too, so it cannot be an option of the one call.
+        torch._inductor.config.freezing = True
+        step = torch.compile(step, mode="max-autotune-no-cudagraphs")
+    elif variant == COMPILED:
+        step = torch.compile(step)
+
+    # Compiling and lazy initialisation cannot be captured, so they happen first.
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    return step, stream
+
+
+def forward_pass(step: Step, change_input: Callable[[], object], variant: str) -> Work:
+    """Capture one pass of a model without state."""
+    import torch
+
+    forward, stream = warmed_up(step, variant)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        output = forward()
+    current = torch.cuda.current_stream()
+
+    # A graph does not keep its tensors alive. `forward` holds them all.
+    def run(_owner: object = forward) -> None:
+        graph.replay()
+        current.synchronize()
+
+    def check() -> None:
+        # A new input, so that only a replay that really computes can match.
+        change_input()
+        run()
+        expected = step()
+        limit = 1e-3 if expected.dtype == torch.float32 else 0.1 * expected.abs().max().item()
+        torch.testing.assert_close(output, expected, rtol=0, atol=limit)
+
+    return Work(run, check)
+
+
+def minilm(batch: int, length: int, variant: str) -> Work:
     """Capture transformers' BERT in the shape of MiniLM-L6, with seeded random f32 weights.
 
     It gets no attention mask, which lets PyTorch pick its fastest attention.
@@ -19,40 +85,65 @@ def minilm(batch: int, length: int, *, compiled: bool) -> Work:
     import torch
     import transformers
 
-    torch.set_grad_enabled(False)
-    torch.manual_seed(0)
+    set_up()
     config = transformers.BertConfig(
         hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12
     )
-    bert = transformers.BertModel(config, add_pooling_layer=False).eval().cuda()
-    forward = torch.compile(bert) if compiled else bert
-    ids = torch.randint(config.vocab_size, (batch, length), device="cuda")
-
-    # Compiling and lazy initialisation cannot be captured, so they happen first.
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            forward(ids)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        hidden = forward(ids).last_hidden_state
-    current = torch.cuda.current_stream()
-
-    def run() -> None:
-        graph.replay()
-        current.synchronize()
-
-    def check() -> None:
-        # New tokens, so that only a replay that really computes can match.
-        ids.random_(config.vocab_size)
-        run()
-        torch.testing.assert_close(hidden, bert(ids).last_hidden_state, rtol=0, atol=1e-3)
-
-    return Work(run, check)
+    with torch.device("cuda"):
+        bert = transformers.BertModel(config, add_pooling_layer=False).eval()
+        ids = torch.randint(config.vocab_size, (batch, length))
+    return forward_pass(
+        lambda: bert(ids).last_hidden_state, lambda: ids.random_(config.vocab_size), variant
+    )
 
 
-def decode(name: str, rows: int, capacity: int, *, compiled: bool) -> Work:
+def modernbert(variant: str) -> Work:
+    """Capture ModernBERT-base in f32 on 128 tokens. Its masks are made outside of the graph."""
+    import torch
+    import transformers
+
+    set_up()
+    config = transformers.ModernBertConfig()
+    with torch.device("cuda"):
+        model = transformers.ModernBertModel(config).eval()
+        ids = torch.randint(config.vocab_size, (1, 128))
+        positions = torch.arange(128)
+        unmasked = torch.zeros(1, 1, 128, 128)
+    is_far = (positions[:, None] - positions).abs() > 64
+    masks = {"full_attention": unmasked, "sliding_attention": unmasked.masked_fill(is_far, -1e30)}
+    return forward_pass(
+        lambda: model(ids, attention_mask=masks).last_hidden_state,
+        lambda: ids.random_(config.vocab_size),
+        variant,
+    )
+
+
+def resnet18(variant: str) -> Work:
+    """Capture torchvision's ResNet-18 in f32 on one image."""
+    import torch
+    import torchvision
+
+    set_up()
+    with torch.device("cuda"):
+        model = torchvision.models.resnet18().eval()
+        image = torch.randn(1, 3, 224, 224)
+    return forward_pass(lambda: model(image), image.normal_, variant)
+
+
+def vit(variant: str) -> Work:
+    """Capture ViT-B/16 in bf16 on one image, without the classifier that candle's has."""
+    import torch
+    import transformers
+
+    set_up()
+    with torch.device("cuda"):
+        model = transformers.ViTModel(transformers.ViTConfig(), add_pooling_layer=False)
+        image = torch.randn(1, 3, 224, 224, dtype=torch.bfloat16)
+    model.bfloat16().eval()
+    return forward_pass(lambda: model(image).last_hidden_state, image.normal_, variant)
+
+
+def decode(name: str, rows: int, capacity: int, variant: str) -> Work:
     """Generate greedily with transformers' Llama in bf16, over the end of a static cache.
 
     The graph is a whole step: it picks the token and feeds it back, so the host only launches.
@@ -60,8 +151,7 @@ def decode(name: str, rows: int, capacity: int, *, compiled: bool) -> Work:
     import torch
     import transformers
 
-    torch.set_grad_enabled(False)
-    torch.manual_seed(0)
+    set_up()
     hidden, intermediate, layers, heads, kv_heads, vocabulary = LLAMAS[name]
     config = transformers.LlamaConfig(
         hidden_size=hidden,
@@ -92,12 +182,7 @@ def decode(name: str, rows: int, capacity: int, *, compiled: bool) -> Work:
         text.index_copy_(1, position[0], token)
         return output.logits
 
-    forward = torch.compile(step) if compiled else step
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            forward()
+    forward, stream = warmed_up(step, variant)
     graph, rewind = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         logits = forward()
@@ -125,16 +210,30 @@ def decode(name: str, rows: int, capacity: int, *, compiled: bool) -> Work:
     return Work(run, check, samples=5, warm_up=1, divisor=TOKENS)
 
 
-PEERS = [
-    Peer(f"minilm-{batch}x{length}", variant, partial(minilm, batch, length, compiled=compiled))
-    for batch, length in [(1, 32), (32, 128)]
-    for variant, compiled in VARIANTS
-] + [
-    Peer(f"{name}-decode{suffix}", variant, partial(decode, name, *shape, compiled=compiled))
-    for suffix, shape in [("", (1, 256)), ("-4096", (1, 4096)), ("-b8", (8, 256))]
-    for name in LLAMAS
-    for variant, compiled in VARIANTS
-]
+CASES: dict[str, Callable[[str], Work]] = {
+    "minilm-1x32": partial(minilm, 1, 32),
+    "minilm-32x128": partial(minilm, 32, 128),
+    "modernbert-1x128": modernbert,
+    "resnet18-1": resnet18,
+    "vit-1": vit,
+    **{
+        f"{name}-decode{suffix}": partial(decode, name, *shape)
+        for suffix, shape in [("", (1, 256)), ("-4096", (1, 4096)), ("-b8", (8, 256))]
+        for name in LLAMAS
+    },
+}
+
+
+def peers() -> Iterator[Peer]:
+    for case, prepare in CASES.items():
+        yield Peer(case, PLAIN, partial(prepare, PLAIN))
+        compiled = partial(prepare, COMPILED)
+        yield Peer(case, COMPILED, compiled)
+        if case.endswith("-decode"):
+            yield Peer(case.replace("-decode", "-chat"), COMPILED, compiled)
+        if case in ("minilm-1x32", "llama1b-decode"):
+            yield Peer(case, AUTOTUNED, partial(prepare, AUTOTUNED), is_opt_in=True)
+
 
 if __name__ == "__main__":
-    sys.exit(main(PEERS))
+    sys.exit(main(list(peers())))
