@@ -20,6 +20,10 @@ usage: run.sh {test|bench|sanitize|demo} [FILTER] --out DIR [OPTIONS]
   --time-limit S  seconds for each process (default: test 60, sanitize 180, bench 300, demo 120)
   --show-output   keep the output of passing tests too
   --no-peers      leave the Python peers out of bench
+  --peers LIST    measure only these comma-separated variants of the peers, opt-in ones too
+  --optimized     bench only the cases with that variant, and only torch-compile-graph beside them
+  --tune          bench only the variant optimized, with no peers, and keep its reports
+  --profile       add the time of each node of an optimised step to the reports, and keep them
 END
   die "$1"
 }
@@ -30,7 +34,7 @@ die() {
 }
 
 parse_arguments() {
-  suite=${1-} filter='' out='' show_output=false peers=true
+  suite=${1-} filter='' out='' show_output=false peers=true variants='' listing=--list
   jobs=$((($(nproc) + 1) / 2))
   ((jobs <= 8)) || jobs=8
   case $suite in
@@ -43,17 +47,27 @@ parse_arguments() {
   shift
   while (($#)); do
     case $1 in
-      --out | --jobs | --time-limit)
+      --out | --jobs | --time-limit | --peers)
         (($# > 1)) || usage "$1 needs a value"
         case $1 in
           --out) out=$2 ;;
           --jobs) jobs=$2 ;;
           --time-limit) limit=$2 ;;
+          --peers) variants=$2 ;;
         esac
         shift
         ;;
       --show-output) show_output=true ;;
       --no-peers) peers=false ;;
+      --optimized) listing=--list-optimized variants=${variants:-torch-compile-graph} ;;
+      --tune)
+        listing=--list-optimized peers=false show_output=true
+        export BENCH_ONLY_OPTIMIZED=1
+        ;;
+      --profile)
+        show_output=true
+        export BENCH_PROFILE=1
+        ;;
       -*) usage "unknown option $1" ;;
       *) filter+=,$1 ;;
     esac
@@ -63,6 +77,8 @@ parse_arguments() {
   [[ $jobs =~ ^[1-9][0-9]*$ && $limit =~ ^[1-9][0-9]*$ ]] ||
     usage "--jobs and --time-limit take a positive whole number"
   read -ra patterns <<<"${filter//,/ }"
+  [[ $suite == bench || (-z $variants && $listing == --list) ]] ||
+    usage "--peers, --optimized and --tune are for bench"
   [[ $suite != demo || ${#patterns[@]} == 0 ]] || usage "demo takes no filter"
 }
 
@@ -296,11 +312,12 @@ bench_suite() {
   [[ -f $programs/bench ]] || die "this bundle was built without bench"
   start_report bench.txt
   printf '{"commit": "%s", "gpu": "%s", "driver": "%s"}\n' "$commit" "$gpu" "$driver" >"$results"
-  list_names "$programs/bench" p --list
+  list_names "$programs/bench" p "$listing"
   select_names "${names[@]}"
   # One process at a time: timings must not overlap, and a fault must not spoil the next case.
   for name in "${selected[@]}"; do measure case "$name" "$programs/bench" "$name"; done
   if $peers && ((${#selected[@]})); then
+    export PEER_VARIANTS=$variants PEER_TIME_LIMIT=$limit
     for peer in "$here"/peers/*_peer.py; do
       if command -v python3 >/dev/null; then
         # Only what we measured ourselves: a peer's figure alone compares with nothing.

@@ -28,7 +28,8 @@ pub struct RunArgs {
     out: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
-    /// Options for run.sh: --jobs N, --time-limit S, --show-output, --no-peers
+    /// Options for run.sh: --jobs N, --time-limit S, --show-output, --no-peers, --peers LIST,
+    /// --optimized, --tune, --profile
     #[arg(last = true, value_name = "OPTIONS")]
     options: Vec<OsString>,
 }

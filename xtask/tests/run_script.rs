@@ -32,8 +32,9 @@ echo 'test result: ok. 1 passed; 0 failed'
 const BENCH: &str = r#"
 case $1 in
   --list) printf '%s\n' fast other wrong ;;
+  --list-optimized) echo other ;;
   wrong) echo 'replay gave 1'; exit 1 ;;
-  *) echo chatter; echo "{\"case\":\"$1\"}" ;;
+  *) echo chatter; echo "{\"case\":\"$1\"}"; echo "alone: ${BENCH_ONLY_OPTIMIZED-}, profile: ${BENCH_PROFILE-}" ;;
 esac
 "#;
 
@@ -184,6 +185,35 @@ fn a_failed_case_leaves_the_others_measured() -> Result<()> {
         r#"{"filter":"fast,wrong"}"#,
     ];
     assert_eq!(host.result("bench.jsonl")?, expected.join("\n") + "\n");
+    Ok(())
+}
+
+#[test]
+fn the_optimized_cases_and_their_peer_can_be_chosen() -> Result<()> {
+    let host = Host::new()?;
+    host.script(
+        "bin/python3",
+        r#"echo "{\"peers\":\"$PEER_VARIANTS of ${*: -1}\"}""#,
+    )?;
+    for (args, peers) in [
+        ("bench --optimized", "torch-compile-graph of other"),
+        ("bench --peers a,b --optimized", "a,b of other"),
+    ] {
+        let (passed, printed) = host.run(args)?;
+        let results = host.result("bench.jsonl")?;
+        assert!(passed && !results.contains("fast"), "{printed}");
+        assert_mentions(&results, &[r#"{"case":"other"}"#, peers]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tuning_run_has_no_peers_and_keeps_the_reports() -> Result<()> {
+    let host = Host::new()?;
+    let (passed, printed) = host.run("bench --tune --profile")?;
+    let results = host.result("bench.jsonl")?;
+    assert!(passed && results.lines().count() == 2, "{printed}");
+    assert_mentions(&host.result("bench.txt")?, &["alone: 1, profile: 1"]);
     Ok(())
 }
 

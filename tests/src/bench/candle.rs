@@ -1,10 +1,12 @@
 //! Stock candle models with seeded weights, eagerly and through the runners.
 
 mod capture;
+mod cold;
 mod decode;
 mod forward;
 mod generate;
 mod hooks;
+mod optimized;
 
 pub use hooks::serve;
 
@@ -14,26 +16,28 @@ use super::Case;
 use crate::models::configs;
 
 pub(super) const CASES: &[Case] = &[
-    Case::new("minilm-1x32", || {
+    Case::optimized("minilm-1x32", || {
         forward::minilm((1, 32), 300, Runners::Both)
     }),
-    Case::new("minilm-32x128", || {
+    Case::optimized("minilm-32x128", || {
         forward::minilm((32, 128), 40, Runners::Graphed)
     }),
+    Case::optimized(cold::NAME, cold::minilm),
     Case::new("minilm-lengths", capture::lengths),
     Case::new("capture-broadcasts", capture::broadcasts),
-    Case::new("resnet18-1", forward::resnet18),
-    Case::new("modernbert-1x128", forward::modernbert),
+    Case::optimized("resnet18-1", forward::resnet18),
+    Case::optimized("modernbert-1x128", forward::modernbert),
+    Case::optimized("vit-1", forward::vit),
     Case::new("smollm-stock", || {
         generate::llama(&configs::smollm(), Read::Later)
     }),
     Case::new("llama1b-stock", || {
         generate::llama(&configs::llama1b(), Read::Later)
     }),
-    Case::new("smollm-chat", || {
+    Case::optimized("smollm-chat", || {
         generate::llama(&configs::smollm(), Read::AtOnce)
     }),
-    Case::new("llama1b-chat", || {
+    Case::optimized("llama1b-chat", || {
         generate::llama(&configs::llama1b(), Read::AtOnce)
     }),
     Case::new("llama1b-q4-chat", || {

@@ -17,6 +17,7 @@ pub struct Variant<'a> {
     name: &'static str,
     before: Box<dyn FnMut() -> Result<()> + 'a>,
     sampler: Sampler<'a>,
+    tolerance: Option<f64>,
 }
 
 impl<'a> Variant<'a> {
@@ -45,6 +46,13 @@ impl<'a> Variant<'a> {
         self
     }
 
+    /// Replaces [`Plan::tolerance`] for this variant alone.
+    #[must_use]
+    pub fn tolerance(mut self, tolerance: f64) -> Self {
+        self.tolerance = Some(tolerance);
+        self
+    }
+
     fn build<T>(
         name: &'static str,
         mut run: impl FnMut() -> Result<T> + 'a,
@@ -60,6 +68,7 @@ impl<'a> Variant<'a> {
             name,
             before: Box::new(|| Ok(())),
             sampler: Box::new(sampler),
+            tolerance: None,
         }
     }
 
@@ -152,16 +161,38 @@ impl Plan {
         &self,
         variants: impl IntoIterator<Item = Variant<'a>>,
     ) -> Result<Vec<Measurement>> {
-        ensure!(self.samples > 0, "a plan needs at least one sample");
-        ensure!(self.divisor > 0, "a plan's divisor cannot be zero");
         let mut variants: Vec<_> = variants.into_iter().collect();
-        for variant in &mut variants {
+        self.warm(&mut variants)?;
+        self.check(&mut variants).context("after the warm-up")?;
+        let measured = self.time(&mut variants)?;
+        self.check(&mut variants).context("after the last sample")?;
+        Ok(measured)
+    }
+
+    /// Times only the variant called `name`. The caller has to check its result.
+    pub fn measure_alone(
+        &self,
+        name: &str,
+        mut variants: Vec<Variant<'_>>,
+    ) -> Result<Vec<Measurement>> {
+        variants.retain(|variant| variant.name == name);
+        ensure!(!variants.is_empty(), "there is no variant `{name}`");
+        self.warm(&mut variants)?;
+        self.time(&mut variants)
+    }
+
+    fn warm(&self, variants: &mut [Variant<'_>]) -> Result<()> {
+        for variant in variants {
             for _ in 0..self.warm_up {
                 variant.sample(false)?;
             }
         }
-        self.check(&mut variants).context("after the warm-up")?;
+        Ok(())
+    }
 
+    fn time(&self, variants: &mut [Variant<'_>]) -> Result<Vec<Measurement>> {
+        ensure!(self.samples > 0, "a plan needs at least one sample");
+        ensure!(self.divisor > 0, "a plan's divisor cannot be zero");
         let mut micros = vec![Vec::with_capacity(self.samples); variants.len()];
         for turn in 1..=TURNS {
             for (variant, micros) in variants.iter_mut().zip(&mut micros) {
@@ -171,8 +202,6 @@ impl Plan {
                 }
             }
         }
-        self.check(&mut variants).context("after the last sample")?;
-
         let timings = variants.iter().zip(micros);
         Ok(timings.map(|(v, us)| Measurement::of(v.name, us)).collect())
     }
@@ -181,35 +210,46 @@ impl Plan {
         let mut results = Vec::new();
         for variant in variants {
             if let (_, Some(result)) = variant.sample(true)? {
-                results.push((variant.name, result));
+                let tolerance = variant.tolerance.unwrap_or(self.tolerance);
+                results.push((variant.name, result, tolerance));
             }
         }
         ensure!(
             results.len() >= 2,
             "a case needs a reference and a variant to check against it"
         );
-        let (reference, expected) = &results[0];
-        let scale = expected.iter().fold(0.0, |max, x| x.abs().max(max));
-        ensure!(
-            scale > 0.0 && expected.iter().all(|x| x.is_finite()),
-            "the result of `{reference}` is empty, all zero or not finite, so it proves nothing"
-        );
-        for (name, actual) in &results[1..] {
-            ensure!(
-                actual.len() == expected.len(),
-                "`{name}` gave {} values, `{reference}` {}",
-                actual.len(),
-                expected.len()
-            );
-            for (i, (a, e)) in actual.iter().zip(expected).enumerate() {
-                ensure!(
-                    (a - e).abs() <= self.tolerance * scale,
-                    "`{name}` gave {a} at index {i}, `{reference}` {e}"
-                );
-            }
+        let (reference, expected, _) = &results[0];
+        for (name, actual, tolerance) in &results[1..] {
+            compare((name, actual), (reference, expected), *tolerance)?;
         }
         Ok(())
     }
+}
+
+/// Checks one variant's result against the reference's, as [`Plan::tolerance`] describes.
+pub(super) fn compare(
+    (name, actual): (&str, &[f64]),
+    (reference, expected): (&str, &[f64]),
+    tolerance: f64,
+) -> Result<()> {
+    let scale = expected.iter().fold(0.0, |max, x| x.abs().max(max));
+    ensure!(
+        scale > 0.0 && expected.iter().all(|x| x.is_finite()),
+        "the result of `{reference}` is empty, all zero or not finite, so it proves nothing"
+    );
+    ensure!(
+        actual.len() == expected.len(),
+        "`{name}` gave {} values, `{reference}` {}",
+        actual.len(),
+        expected.len()
+    );
+    for (i, (a, e)) in actual.iter().zip(expected).enumerate() {
+        ensure!(
+            (a - e).abs() <= tolerance * scale,
+            "`{name}` gave {a} at index {i}, `{reference}` {e}"
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -270,6 +310,30 @@ mod tests {
             3
         );
         assert!(refusal(plan, &[100.0, 0.0], &[100.0, 1.1]).contains("index 1"));
+    }
+
+    #[test]
+    fn one_variant_s_tolerance_leaves_the_others_exact() {
+        let measure = |replay| {
+            let optimized = constant("optimized", &[1.05]).tolerance(0.1);
+            Plan::default().measure([
+                constant("eager", &[1.0]),
+                optimized,
+                constant("replay", &[replay]),
+            ])
+        };
+        assert!(measure(1.0).is_ok() && measure(1.05).is_err());
+    }
+
+    #[test]
+    fn a_variant_can_be_timed_without_the_others() {
+        let variants = || {
+            let broken = Variant::yardstick("eager", || None::<()>.context("it ran"));
+            vec![broken, constant("optimized", &[1.0])]
+        };
+        let measured = Plan::default().measure_alone("optimized", variants());
+        assert_eq!(measured.unwrap().len(), 1);
+        assert!(Plan::default().measure_alone("other", variants()).is_err());
     }
 
     #[test]

@@ -45,12 +45,30 @@ pub struct Case {
     pub name: &'static str,
     /// Sets the work up and measures it.
     pub run: fn() -> anyhow::Result<Vec<Measurement>>,
+    /// Whether it has the variant `optimized`.
+    pub is_optimized: bool,
 }
 
 impl Case {
     /// A case for an area's `CASES`.
     pub const fn new(name: &'static str, run: fn() -> anyhow::Result<Vec<Measurement>>) -> Self {
-        Self { name, run }
+        Self {
+            name,
+            run,
+            is_optimized: false,
+        }
+    }
+
+    /// A case that `run.sh bench --optimized` selects.
+    pub const fn optimized(
+        name: &'static str,
+        run: fn() -> anyhow::Result<Vec<Measurement>>,
+    ) -> Self {
+        Self {
+            name,
+            run,
+            is_optimized: true,
+        }
     }
 }
 

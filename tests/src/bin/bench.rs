@@ -10,6 +10,10 @@ fn main() -> Result<()> {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     match args.as_slice() {
         [flag] if flag == "--list" => cases().for_each(|case| println!("{}", case.name)),
+        [flag] if flag == "--list-optimized" => {
+            let optimized = cases().filter(|case| case.is_optimized);
+            optimized.for_each(|case| println!("{}", case.name));
+        }
         #[cfg(feature = "cuda")]
         [flag] if flag == "--serve" => cuda_graph_tests::bench::serve()?,
         [name] => {
@@ -20,7 +24,7 @@ fn main() -> Result<()> {
                 println!("{}", measurement.to_json(case.name));
             }
         }
-        _ => bail!("usage: bench {{--list | CASE}}"),
+        _ => bail!("usage: bench {{--list | --list-optimized | CASE}}"),
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ type Panel = (
 );
 
 const OURS: (&str, &str) = ("replay", "cuda-graph");
+const OPTIMIZED: (&str, &str) = ("optimized", "cuda-graph, optimised");
 const TORCH: (&str, &str) = ("torch-compile-graph", "torch.compile + graph");
 const PANELS: &[Panel] = &[
     (
@@ -20,7 +21,12 @@ const PANELS: &[Panel] = &[
     (
         "minilm-1x32",
         "MiniLM, stock candle model, 32 tokens",
-        &[("eager", "candle"), TORCH, OURS],
+        &[("eager", "candle"), OURS, TORCH, OPTIMIZED],
+    ),
+    (
+        "llama1b-chat",
+        "Llama of 1B, stock candle model, a token",
+        &[("eager", "candle"), OURS, TORCH, OPTIMIZED],
     ),
     (
         "smollm-decode",
@@ -71,7 +77,7 @@ fn bars(case: &Case, variants: &[(&str, &str)]) -> Vec<String> {
     let slowest = measured.clone().map(|(_, us)| us).fold(0.0, f64::max);
     let bar = |(label, us): (&str, f64)| {
         let length = LONGEST_BAR * us / slowest;
-        let colour = if label == OURS.1 {
+        let colour = if label.starts_with(OURS.1) {
             "#2b6cb0"
         } else {
             "#b0b7c0"

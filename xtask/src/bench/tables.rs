@@ -55,13 +55,10 @@ fn timing_rows(case: &Case) -> impl Iterator<Item = String> {
 }
 
 fn target_row(case: &Case, variant: &str, target: Target) -> String {
-    let verdict = match (case.median(variant), case.median(target.rival())) {
-        (Some(time), Some(rival)) => {
-            let (ratio, met) = target.judge(time, rival);
-            format!("{ratio:.3} × | {}", if met { "yes" } else { "**no**" })
-        }
-        (Some(_), None) => format!("| unknown: `{}` is missing", target.rival()),
-        (None, _) => format!("| **no**: `{variant}` is missing"),
+    let verdict = match case.median(variant).map(|time| target.judge(time, case)) {
+        Some(Ok((figure, met))) => format!("{figure} | {}", if met { "yes" } else { "**no**" }),
+        Some(Err(rival)) => format!("| unknown: `{rival}` is missing"),
+        None => format!("| **no**: `{variant}` is missing"),
     };
     format!("| `{}` | `{variant}` | {target} | {verdict} |", case.name)
 }
@@ -81,6 +78,7 @@ mod tests {
             {"case": "minilm-1x32", "variant": "replay", "median_us": 800}
             {"case": "minilm-1x32", "variant": "driver", "median_us": 640}
             {"case": "minilm-1x32", "variant": "stepper", "median_us": 1000}
+            {"case": "minilm-cold", "variant": "optimized", "median_us": 2500000}
             {"case": "chain-1", "variant": "cuda-core", "missing": "cuda.core"}
             {"peer": "torch_peer.py", "error": "no result within 300 s"}"#,
         );
@@ -95,6 +93,7 @@ mod tests {
         |  | `replay` | 800 | 1.00 |
         |  | `driver` | 640 | 0.80 |
         |  | `stepper` | 1000 | 1.25 |
+        | `minilm-cold` | `optimized` | 2500000 |  |
 
         | case | variant | target | measured | met |
         |---|---|---|--:|---|
@@ -104,6 +103,8 @@ mod tests {
         | `minilm-1x32` | `replay` | at least 2.40 × as fast as `eager` | 2.500 × | yes |
         | `minilm-1x32` | `replay` | at most 1.05 × the time of `driver` | 1.250 × | **no** |
         | `minilm-1x32` | `stepper` | at most 1.30 × the time of `replay` | 1.250 × | yes |
+        | `minilm-1x32` | `optimized` | at least 1.70 × as fast as `torch-compile-graph` | | **no**: `optimized` is missing |
+        | `minilm-cold` | `optimized` | under 5 s | 2.50 s | yes |
 
         Not measured:
 

@@ -8,11 +8,13 @@ use candle_core::{D, DType, Device, Tensor};
 use candle_transformers::models::llama::{Cache, Config, Llama};
 use cuda_graph_candle::Stepper;
 
+use super::optimized;
 use crate::bench::{Measurement, Plan, Variant};
 use crate::models::{self, tokens, weights};
 
 const PROMPT: usize = 128;
 const TOKENS: usize = 128;
+const DTYPE: DType = DType::BF16;
 
 /// When `replay` reads a token. `eager` always reads it at once.
 #[derive(Clone, Copy)]
@@ -58,9 +60,10 @@ fn result((sequence, text): (Sequence<'_>, Vec<u32>)) -> Result<Vec<f64>> {
 
 pub(super) fn llama(config: &Config, read: Read) -> Result<Vec<Measurement>> {
     let device = Device::new_cuda(0)?;
-    let model = &Llama::load(weights(DType::BF16, &device), config)?;
-    measure(&device, config, read, || {
-        let mut cache = Cache::new(true, DType::BF16, config, &device)?;
+    let model = &Llama::load(weights(DTYPE, &device), config)?;
+    let optimizes = matches!(read, Read::AtOnce);
+    measure(&device, config, read, optimizes, || {
+        let mut cache = Cache::new(true, DTYPE, config, &device)?;
         Ok(Box::new(move |ids, position| {
             model.forward(ids, position, &mut cache)
         }))
@@ -70,7 +73,7 @@ pub(super) fn llama(config: &Config, read: Read) -> Result<Vec<Measurement>> {
 pub(super) fn quantized_llama(config: &Config) -> Result<Vec<Measurement>> {
     let device = Device::new_cuda(0)?;
     let model = models::quantized_llama_of(config, GgmlDType::Q4K, &device)?;
-    measure(&device, config, Read::AtOnce, || {
+    measure(&device, config, Read::AtOnce, false, || {
         // A clone shares the weights, and has its own cache.
         let mut model = model.clone();
         Ok(Box::new(move |ids, position| model.forward(ids, position)))
@@ -81,6 +84,7 @@ fn measure<'a>(
     device: &Device,
     config: &Config,
     read: Read,
+    optimizes: bool,
     with_empty_cache: impl Fn() -> Result<Forward<'a>>,
 ) -> Result<Vec<Measurement>> {
     let mut stepper = Stepper::new(device)?;
@@ -124,16 +128,78 @@ fn measure<'a>(
         divisor: TOKENS as u32,
         ..Plan::default()
     };
-    let measured = plan.measure([
+    let mut variants = vec![
         Variant::new("eager", eager, result).before(prefill),
         Variant::new("replay", replay, result).before(prefill),
-    ]);
+    ];
+    let after_the_prompt = || prefill().and_then(|()| start());
+    let mut fused = None;
+    if optimizes {
+        let fused = fused.insert(Stepper::new(device)?.optimized());
+        let checked = follow_eager(fused, after_the_prompt()?, after_the_prompt()?);
+        eprintln!("{}", fused.optimization());
+        checked?;
+        let generate = || {
+            let mut sequence = start()?;
+            read_at_once(fused, &mut sequence)?;
+            device.synchronize()?;
+            Ok(sequence)
+        };
+        variants.push(Variant::yardstick("optimized", generate).before(prefill));
+    }
+    let measured = optimized::measure(&plan, variants);
 
     let report = stepper.report();
     eprintln!("{report}\n{:?}", stepper.memory());
     let measured = measured?;
     ensure!(report.fallbacks.is_empty(), "it fell back: {report}");
+    if let Some(fused) = &mut fused {
+        follow_eager(fused, after_the_prompt()?, after_the_prompt()?)
+            .context("after the last sample")?;
+        eprintln!(
+            "after the last sample: {}\n{}",
+            fused.optimization(),
+            fused.report()
+        );
+        if optimized::wants_profile() {
+            profile(fused, after_the_prompt()?)?;
+        }
+    }
     Ok(measured)
+}
+
+/// Checks an optimised runner's logits on eager's text. On its own it could pick another token at a
+/// near tie, and nothing after that would compare.
+fn follow_eager(
+    stepper: &mut Stepper,
+    mut ours: Sequence<'_>,
+    mut eager: Sequence<'_>,
+) -> Result<()> {
+    for token in 0..TOKENS {
+        ours.input = eager.input.clone();
+        eager.advance()?;
+        stepper.run(|| ours.advance())?;
+        // The first call of all is the warm-up.
+        if token > 0 {
+            optimized::verify(&stepper.optimization(), stepper.report())?;
+        }
+        let (actual, expected) =
+            (ours.logits.as_ref().zip(eager.logits.as_ref())).context("no step has run")?;
+        optimized::must_be_close(actual, expected, DTYPE)
+            .with_context(|| format!("token {token}"))?;
+    }
+    Ok(())
+}
+
+/// Prints the nodes of one token from the middle of the text.
+fn profile(stepper: &mut Stepper, mut sequence: Sequence<'_>) -> Result<()> {
+    for _ in 0..TOKENS / 2 {
+        stepper.run(|| sequence.advance())?;
+    }
+    stepper.start_profile();
+    stepper.run(|| sequence.advance())?;
+    eprintln!("{}", stepper.finish_profile()?);
+    Ok(())
 }
 
 fn read_at_once(stepper: &mut Stepper, sequence: &mut Sequence<'_>) -> Result<Vec<u32>> {
