@@ -1,4 +1,4 @@
-//! Embeds sentences with candle's stock BERT, by replaying it as a CUDA graph.
+//! Embeds sentences with candle's stock BERT, by replaying it as a CUDA graph, plain and optimised.
 //!
 //! Run it with `cargo xtask demo`, which picks the features for this machine.
 
@@ -31,7 +31,10 @@ Launching many small kernels keeps the GPU waiting.
 The graphics card idles while the processor submits work.
 Bread needs flour, water and time.";
 
-/// Embeds sentences with all-MiniLM-L6-v2, and compares graph replay with eager execution.
+/// How far an element of an optimised embedding may be from eager's.
+const TOLERANCE: f32 = 1e-4;
+
+/// Embeds sentences with all-MiniLM-L6-v2, and compares eager execution, replay and optimised replay.
 #[derive(Debug, Parser)]
 #[command(name = "embed")]
 struct Args {
@@ -76,18 +79,23 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
 
     // This is all that replay takes. From here on, `embed.run` stands in for `eager`.
     let mut embed = Graphed::new(&device, eager)?;
+    // One more call fuses the kernels too, which changes the last bits of the result.
+    let mut optimized = Graphed::new(&device, eager)?.optimized();
 
     let mut embeddings = Vec::new();
     let mut lengths = HashSet::new();
+    let mut largest_difference = 0.0_f32;
     for sentence in sentences.iter().progress() {
         let inputs = model.encode(sentence)?;
         let inputs @ [_, _, mask] = inputs.each_ref();
         // Plain calls would capture in time too. This makes even the first line a replay, to check.
         if device.is_cuda() && lengths.insert(mask.elem_count()) {
             embed.prepare(inputs)?;
+            optimized.prepare(inputs)?;
         }
         let replays = embed.report().replays;
         let hidden = embed.run(inputs)?;
+        let embedding = model::pool(&hidden, mask)?;
         if device.is_cuda() {
             let (line, report) = (sentence.line, embed.report());
             ensure!(
@@ -98,8 +106,14 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
                 bits(&hidden)? == bits(&eager(inputs)?)?,
                 "replay differs from eager on line {line}"
             );
+            let difference = distance(&model::pool(&optimized.run(inputs)?, mask)?, &embedding)?;
+            ensure!(
+                difference <= TOLERANCE,
+                "the optimised embedding of line {line} is {difference:e} from eager's"
+            );
+            largest_difference = largest_difference.max(difference);
         }
-        embeddings.push(model::pool(&hidden, mask)?);
+        embeddings.push(embedding);
     }
     similarity::print(out, &sentences, &Tensor::cat(&embeddings, 0)?)?;
 
@@ -120,14 +134,22 @@ fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         return Ok(());
     }
     let replay_time = median_time(&device, || Ok(embed.run(inputs)?))?;
-    let speedup = eager_time.div_duration_f64(replay_time);
+    let optimized_time = median_time(&device, || Ok(optimized.run(inputs)?))?;
     let graph = embed.summary().context("no graph was kept")?;
     writeln!(out, "\n{graph}\n{}", embed.report())?;
-    writeln!(out, "Replay equals eager bit for bit on every line.")?;
-    writeln!(
-        out,
-        "{work}: eager {eager_time:.1?}, replay {replay_time:.1?}, {speedup:.2} times as fast"
-    )?;
+    writeln!(out, "\nOptimised: {}", optimized.optimization())?;
+    writeln!(out, "\n{work}:\n  eager     {eager_time:>9.1?}")?;
+    let within = format!("within {largest_difference:.1e} of eager");
+    for (name, time, result) in [
+        ("replay", replay_time, "equal to eager bit for bit"),
+        ("optimised", optimized_time, within.as_str()),
+    ] {
+        let speedup = eager_time.div_duration_f64(time);
+        writeln!(
+            out,
+            "  {name:<9} {time:>9.1?} {speedup:>5.1} times as fast, {result} on every line"
+        )?;
+    }
     Ok(())
 }
 
@@ -150,6 +172,13 @@ fn encoding(label: &str) -> Result<&'static Encoding> {
 fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
     let values = tensor.flatten_all()?.to_vec1::<f32>()?;
     Ok(values.into_iter().map(f32::to_bits).collect())
+}
+
+/// The largest difference between two elements, which is NaN if any is.
+fn distance(a: &Tensor, b: &Tensor) -> Result<f32> {
+    let differences = (a - b)?.flatten_all()?.to_vec1::<f32>()?;
+    let largest = differences.into_iter().map(f32::abs).max_by(f32::total_cmp);
+    largest.context("the embedding is empty")
 }
 
 /// From the call until the device has finished.
