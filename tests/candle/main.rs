@@ -10,6 +10,7 @@ mod failures;
 mod lifetimes;
 mod matrix;
 mod minilm;
+mod optimized;
 mod random;
 #[cfg(feature = "cuda")]
 mod replay;

@@ -1,7 +1,7 @@
 //! Stock models, each bit-equal to eager through the runner that it needs.
 
 pub mod check;
-mod models;
+pub mod models;
 
 use candle_core::DType::{BF16, F16, F32};
 use candle_core::Device;
@@ -27,7 +27,7 @@ macro_rules! matrix {
 
             fn run(device: &Device, dtypes: usize) -> anyhow::Result<()> {
                 check::each(stringify!($model), &$dtypes[..dtypes], |label, dtype| {
-                    models::$model(label, dtype, device)
+                    models::$model(&check::SameBits(label), dtype, device)
                 })
             }
         }
@@ -35,7 +35,7 @@ macro_rules! matrix {
 }
 
 // A dtype is missing only where eager candle lacks it. The largest models are too slow on a CPU
-// without optimisation.
+// without optimisation. `optimized::matrix` has the same rows.
 matrix! {
     // Its mask multiplies 0 by `f32::MIN`, which is infinite in both half types.
     bert: [F32];

@@ -17,7 +17,7 @@ const SHAPE: (usize, usize) = (1, 32);
 /// The CPU is slow, so it checks only one input in this many.
 const CPU_STRIDE: u64 = 5;
 
-fn load(device: &Device) -> Result<(BertModel, Config)> {
+pub fn load(device: &Device) -> Result<(BertModel, Config)> {
     let folder = PathBuf::from(env::var_os("MINILM_DIR").context("MINILM_DIR is not set")?);
     let read = |name| {
         let path = folder.join(name);
@@ -29,7 +29,7 @@ fn load(device: &Device) -> Result<(BertModel, Config)> {
     Ok((BertModel::load(weights, &config)?, config))
 }
 
-fn forward(model: &BertModel, [ids, mask]: [&Tensor; 2]) -> candle_core::Result<Tensor> {
+pub fn forward(model: &BertModel, [ids, mask]: [&Tensor; 2]) -> candle_core::Result<Tensor> {
     model.forward(ids, &ids.zeros_like()?, Some(mask))
 }
 

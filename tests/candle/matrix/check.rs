@@ -6,8 +6,10 @@
 use std::fmt::Debug;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::VarBuilder;
 use cuda_graph_candle::{Fallback, Graphed, Report, Stepper};
+use cuda_graph_tests::models;
 
 pub const STEPS: usize = 10;
 
@@ -30,8 +32,66 @@ pub fn each<T: Copy + Debug>(
     Ok(())
 }
 
-/// Checks a pure `step` through [`Graphed`], on the `inputs` of several seeds.
-pub fn graphed<const N: usize>(
+/// What a test does with each part of a model.
+pub trait Check {
+    /// Takes a pure `step`, and its `inputs` for any seed.
+    fn graphed<const N: usize>(
+        &self,
+        device: &Device,
+        inputs: impl Fn(u64) -> Result<[Tensor; N]>,
+        step: impl FnMut([&Tensor; N]) -> candle_core::Result<Tensor> + Send,
+    ) -> Result<()>;
+
+    /// Takes a stateful model. `load` makes a new one, which takes a step's number.
+    fn stepped<S: FnMut(usize) -> candle_core::Result<Tensor>>(
+        &self,
+        device: &Device,
+        load: impl Fn() -> Result<S>,
+    ) -> Result<()>;
+
+    /// The type that the weights and inputs of a model in `dtype` are rounded to.
+    fn precision(&self, dtype: DType) -> DType {
+        dtype
+    }
+
+    fn weights(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        models::widened_weights(self.precision(dtype), dtype, device)
+    }
+
+    fn noise(
+        &self,
+        seed: u64,
+        shape: impl Into<Shape>,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        models::noise(seed, shape, self.precision(dtype), device)?.to_dtype(dtype)
+    }
+}
+
+/// Requires eager's bits, and prints the reports under this label.
+pub struct SameBits<'a>(pub &'a str);
+
+impl Check for SameBits<'_> {
+    fn graphed<const N: usize>(
+        &self,
+        device: &Device,
+        inputs: impl Fn(u64) -> Result<[Tensor; N]>,
+        step: impl FnMut([&Tensor; N]) -> candle_core::Result<Tensor> + Send,
+    ) -> Result<()> {
+        graphed(self.0, device, inputs, step)
+    }
+
+    fn stepped<S: FnMut(usize) -> candle_core::Result<Tensor>>(
+        &self,
+        device: &Device,
+        load: impl Fn() -> Result<S>,
+    ) -> Result<()> {
+        stepped(self.0, device, load)
+    }
+}
+
+fn graphed<const N: usize>(
     label: &str,
     device: &Device,
     inputs: impl Fn(u64) -> Result<[Tensor; N]>,
@@ -60,8 +120,7 @@ pub fn graphed<const N: usize>(
     checked.with_context(|| format!("Graphed [{report}]"))
 }
 
-/// Checks a stateful model through [`Stepper`]. `load` makes a new one, which takes a step's number.
-pub fn stepped<S: FnMut(usize) -> candle_core::Result<Tensor>>(
+fn stepped<S: FnMut(usize) -> candle_core::Result<Tensor>>(
     label: &str,
     device: &Device,
     load: impl Fn() -> Result<S>,

@@ -8,9 +8,9 @@ use candle_transformers::models::{
     bert, llama, mixtral, modernbert, qwen3, resnet, t5, vit, whisper,
 };
 use cuda_graph_tests::models::configs::{self, VOCABULARY};
-use cuda_graph_tests::models::{self, noise, padding_mask, tokens, weights};
+use cuda_graph_tests::models::{self, padding_mask, tokens};
 
-use super::check::{STEPS, graphed, stepped, steps};
+use super::check::{Check, STEPS, steps};
 
 const CLASSES: usize = 40;
 
@@ -29,8 +29,8 @@ fn script(device: &Device) -> Result<Vec<(Tensor, usize)>> {
     })
 }
 
-pub fn bert(label: &str, dtype: DType, device: &Device) -> Result<()> {
-    let model = bert::BertModel::load(weights(dtype, device), &configs::small_bert())?;
+pub fn bert(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
+    let model = bert::BertModel::load(check.weights(dtype, device), &configs::small_bert())?;
     let shape = (2, 16);
     let inputs = |seed| {
         Ok([
@@ -39,51 +39,50 @@ pub fn bert(label: &str, dtype: DType, device: &Device) -> Result<()> {
             padding_mask(seed, shape, device)?,
         ])
     };
-    graphed(label, device, inputs, |[ids, types, mask]| {
+    check.graphed(device, inputs, |[ids, types, mask]| {
         model.forward(ids, types, Some(mask))
     })
 }
 
-pub fn modernbert(label: &str, dtype: DType, device: &Device) -> Result<()> {
-    let model = modernbert::ModernBert::load(weights(dtype, device), &configs::small_modernbert())?;
+pub fn modernbert(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
+    let model =
+        modernbert::ModernBert::load(check.weights(dtype, device), &configs::small_modernbert())?;
     // The local mask is uploaded by every call, and at this length it is large.
-    let shape = (1, if device.is_cuda() { 128 } else { 24 });
+    let shape = (1, if cfg!(feature = "cuda") { 128 } else { 24 });
     let inputs = |seed| {
         let ids = tokens(seed, shape, VOCABULARY, device)?;
         Ok([ids, padding_mask(seed, shape, device)?])
     };
-    graphed(label, device, inputs, |[ids, mask]| {
-        model.forward(ids, mask)
-    })
+    check.graphed(device, inputs, |[ids, mask]| model.forward(ids, mask))
 }
 
-pub fn t5(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn t5(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let load =
-        || t5::T5ForConditionalGeneration::load(weights(dtype, device), &configs::small_t5());
+        || t5::T5ForConditionalGeneration::load(check.weights(dtype, device), &configs::small_t5());
     let text = |seed| Ok([tokens(seed, (1, 12), VOCABULARY, device)?]);
     let mut model = load()?;
-    let encoder = graphed(label, device, text, |[ids]| model.encode(ids));
+    let encoder = check.graphed(device, text, |[ids]| model.encode(ids));
 
     let encoded = &model.encode(&text(0)?[0])?;
     // One token at a time, since the mask for several is always f32.
     let ids = &steps(|index| Ok(tokens(index as u64, (1, 1), VOCABULARY, device)?))?;
-    let decoder = stepped(label, device, || {
+    let decoder = check.stepped(device, || {
         let mut model = load()?;
         Ok(move |index: usize| model.decode(&ids[index], encoded))
     });
     both(encoder, decoder)
 }
 
-pub fn whisper(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn whisper(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let config = configs::small_whisper();
-    let load = || whisper::model::Whisper::load(&weights(dtype, device), config.clone());
-    let audio = |seed| Ok([noise(seed, (1, config.num_mel_bins, 48), dtype, device)?]);
+    let load = || whisper::model::Whisper::load(&check.weights(dtype, device), config.clone());
+    let audio = |seed| Ok([check.noise(seed, (1, config.num_mel_bins, 48), dtype, device)?]);
     let mut model = load()?.encoder;
-    let encoder = graphed(label, device, audio, |[mel]| model.forward(mel, true));
+    let encoder = check.graphed(device, audio, |[mel]| model.forward(mel, true));
 
     let encoded = &model.forward(&audio(0)?[0], true)?;
     let text = &tokens(0, (1, STEPS + 2), VOCABULARY, device)?;
-    let decoder = stepped(label, device, || {
+    let decoder = check.stepped(device, || {
         let mut model = load()?.decoder;
         // It takes the whole text so far, and caches the audio's keys until they are flushed.
         Ok(move |index: usize| {
@@ -102,27 +101,27 @@ fn both(encoder: Result<()>, decoder: Result<()>) -> Result<()> {
     }
 }
 
-pub fn resnet(label: &str, dtype: DType, device: &Device) -> Result<()> {
-    let model = resnet::resnet18(CLASSES, weights(dtype, device))?;
-    let images = |seed| Ok([noise(seed, (2, 3, 64, 64), dtype, device)?]);
-    graphed(label, device, images, |[images]| model.forward(images))
+pub fn resnet(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
+    let model = resnet::resnet18(CLASSES, check.weights(dtype, device))?;
+    let images = |seed| Ok([check.noise(seed, (2, 3, 64, 64), dtype, device)?]);
+    check.graphed(device, images, |[images]| model.forward(images))
 }
 
-pub fn vit(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn vit(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let config = configs::small_vit();
-    let model = vit::Model::new(&config, CLASSES, weights(dtype, device))?;
+    let model = vit::Model::new(&config, CLASSES, check.weights(dtype, device))?;
     let shape = (2, 3, config.image_size, config.image_size);
-    let images = |seed| Ok([noise(seed, shape, dtype, device)?]);
-    graphed(label, device, images, |[images]| model.forward(images))
+    let images = |seed| Ok([check.noise(seed, shape, dtype, device)?]);
+    check.graphed(device, images, |[images]| model.forward(images))
 }
 
 /// A denoising loop. The timestep is a host scalar, and each step's latents feed the next.
-pub fn unet(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn unet(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let config = configs::small_unet();
-    let prompt = &noise(0, (2, 7, config.cross_attention_dim), dtype, device)?;
-    let model = &UNet2DConditionModel::new(weights(dtype, device), 4, 4, false, config)?;
-    stepped(label, device, || {
-        let mut latents = noise(1, (2, 4, 8, 8), dtype, device)?;
+    let prompt = &check.noise(0, (2, 7, config.cross_attention_dim), dtype, device)?;
+    let model = &UNet2DConditionModel::new(check.weights(dtype, device), 4, 4, false, config)?;
+    check.stepped(device, || {
+        let mut latents = check.noise(1, (2, 4, 8, 8), dtype, device)?;
         Ok(move |index: usize| {
             let predicted = model.forward(&latents, 950.0 - 100.0 * index as f64, prompt)?;
             latents = (&latents - (&predicted * 0.1)?)?;
@@ -131,36 +130,36 @@ pub fn unet(label: &str, dtype: DType, device: &Device) -> Result<()> {
     })
 }
 
-pub fn llama(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn llama(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let (config, script) = (configs::small_llama(), &script(device)?);
-    let model = &llama::Llama::load(weights(dtype, device), &config)?;
-    stepped(label, device, || {
+    let model = &llama::Llama::load(check.weights(dtype, device), &config)?;
+    check.stepped(device, || {
         let mut cache = llama::Cache::new(true, dtype, &config, device)?;
         Ok(move |index: usize| model.forward(&script[index].0, script[index].1, &mut cache))
     })
 }
 
-pub fn quantized_llama(label: &str, format: GgmlDType, device: &Device) -> Result<()> {
+pub fn quantized_llama(check: &impl Check, format: GgmlDType, device: &Device) -> Result<()> {
     let script = &script(device)?;
-    stepped(label, device, || {
+    check.stepped(device, || {
         let mut model = models::quantized_llama(format, device)?;
         Ok(move |index: usize| model.forward(&script[index].0, script[index].1))
     })
 }
 
-pub fn qwen3(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn qwen3(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let (config, script) = (configs::small_qwen3(), &script(device)?);
-    stepped(label, device, || {
-        let mut model = qwen3::ModelForCausalLM::new(&config, weights(dtype, device))?;
+    check.stepped(device, || {
+        let mut model = qwen3::ModelForCausalLM::new(&config, check.weights(dtype, device))?;
         Ok(move |index: usize| model.forward(&script[index].0, script[index].1))
     })
 }
 
 /// It reads its routing to the host in every layer, and which kernels follow depends on it.
-pub fn mixtral(label: &str, dtype: DType, device: &Device) -> Result<()> {
+pub fn mixtral(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let (config, script) = (configs::small_mixtral()?, &script(device)?);
-    stepped(label, device, || {
-        let mut model = mixtral::Model::new(&config, weights(dtype, device))?;
+    check.stepped(device, || {
+        let mut model = mixtral::Model::new(&config, check.weights(dtype, device))?;
         Ok(move |index: usize| model.forward(&script[index].0, script[index].1))
     })
 }

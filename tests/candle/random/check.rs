@@ -10,7 +10,7 @@ use super::play::{Observation, Player, Runner};
 use super::program::Program;
 
 /// More than one shows a pattern, and a few do not take long to narrow down.
-const MOST_FAILURES: usize = 3;
+pub const MOST_FAILURES: usize = 3;
 
 /// Checks the program of each seed, and hands its report to `judge`.
 ///
@@ -49,7 +49,7 @@ pub fn each_seed(
     Ok(())
 }
 
-fn chosen_seeds() -> Result<Option<Range<u64>>> {
+pub fn chosen_seeds() -> Result<Option<Range<u64>>> {
     let Ok(seeds) = std::env::var("RANDOM_SEEDS") else {
         return Ok(None);
     };
@@ -94,16 +94,20 @@ pub fn must_equal(actual: &[Observation], expected: &[Observation]) -> Result<()
     Ok(())
 }
 
-/// Bisects a failing program for the instruction at which it starts to fail.
 fn diagnose(player: &Player, runner: Runner, program: &Program) -> String {
     let eager = || player.eagerly(program, runner);
     if let Err(error) = eager().and_then(|first| must_equal(&first, &eager()?)) {
         return format!("eager candle fails or differs from itself: {error:#}");
     }
+    bisect(program, |prefix| compare(player, runner, prefix).err())
+}
+
+/// Finds the instruction at which a failing program starts to fail.
+pub fn bisect(program: &Program, failure_of: impl Fn(&Program) -> Option<anyhow::Error>) -> String {
     let failure_of_first = |count: usize| {
         let mut prefix = program.clone();
         prefix.instructions.truncate(count);
-        compare(player, runner, &prefix).err()
+        failure_of(&prefix)
     };
     let (mut low, mut high) = (0, program.instructions.len());
     let Some(mut failure) = failure_of_first(high) else {

@@ -4,6 +4,7 @@ use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use cuda_graph_tests::models::noise;
 
+use super::precision::{Precision, Rounder};
 use super::program::{INPUTS, Instruction, Op, Program, REGISTERS, SLOTS, STATES};
 
 /// The columns of the quantized weights: one block of the k-quants.
@@ -16,14 +17,22 @@ pub struct Machine<'a> {
     program: &'a Program,
     device: Device,
     quantized: &'a [QMatMul; 2],
+    rounder: Rounder,
     pub states: [Tensor; STATES],
     pub slots: [Option<Tensor>; SLOTS],
 }
 
-pub fn quantized_weights(device: &Device) -> Result<[QMatMul; 2]> {
+pub fn quantized_weights(precision: Precision, device: &Device) -> Result<[QMatMul; 2]> {
     let weights = (noise(0, (64, BLOCK), DType::F32, &Device::Cpu)? / 16.0)?;
-    let quantize =
-        |format| QMatMul::from_qtensor(QTensor::quantize_onto(&weights, format, device)?);
+    let quantize = |format| {
+        let quantized = QTensor::quantize_onto(&weights, format, device)?;
+        match precision {
+            Precision::Plain => QMatMul::from_qtensor(quantized),
+            _ => Ok(QMatMul::Tensor(
+                quantized.dequantize(device)?.to_dtype(DType::F64)?,
+            )),
+        }
+    };
     Ok([quantize(GgmlDType::Q4K)?, quantize(GgmlDType::Q8_0)?])
 }
 
@@ -33,22 +42,30 @@ struct Frame<'a> {
     inputs: [&'a Tensor; INPUTS],
     /// The sum of every value that has left the registers, so that no work goes unchecked.
     checksum: Tensor,
+    rounder: Rounder,
 }
 
 impl Frame<'_> {
     fn replace(&mut self, old: &Tensor, new: Tensor) -> Result<Tensor> {
-        self.checksum = (&self.checksum + old.detach().sum_all()?)?;
+        let terms = self.rounder.round(old.detach())?;
+        self.checksum = (&self.checksum + terms.sum_all()?)?;
         Ok(new)
     }
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(program: &'a Program, quantized: &'a [QMatMul; 2], device: &Device) -> Result<Self> {
-        let state = |seed| noise(seed, program.shape, DType::F32, device);
+    pub fn new(
+        program: &'a Program,
+        quantized: &'a [QMatMul; 2],
+        precision: Precision,
+        device: &Device,
+    ) -> Result<Self> {
+        let state = |seed| noise(seed, program.shape, precision.dtype(), device);
         Ok(Self {
             program,
             device: device.clone(),
             quantized,
+            rounder: Rounder::new(precision),
             states: [state(!0)?, state(!1)?],
             slots: Default::default(),
         })
@@ -61,7 +78,8 @@ impl<'a> Machine<'a> {
         let mut frame = Frame {
             step,
             inputs,
-            checksum: Tensor::zeros((), DType::F32, &self.device)?,
+            checksum: Tensor::zeros((), self.rounder.dtype(), &self.device)?,
+            rounder: self.rounder.clone(),
         };
         for (index, instruction) in self.program.instructions.iter().enumerate() {
             let &Instruction {
@@ -84,6 +102,8 @@ impl<'a> Machine<'a> {
     /// Arithmetic that could grow ends in a sine, which keeps values finite and loses no difference.
     fn apply(&mut self, op: Op, x: &Tensor, y: &Tensor, frame: &mut Frame<'_>) -> Result<Tensor> {
         let (shape @ (rows, columns), device) = (x.dims2()?, &self.device);
+        let (rounder, dtype) = (&self.rounder, self.rounder.dtype());
+        let sine = |x: Tensor| rounder.round(rounder.round(x)?.sin()?);
         let with_size = |dim, size| {
             if dim == 0 {
                 (size, columns)
@@ -92,14 +112,20 @@ impl<'a> Machine<'a> {
             }
         };
         match op {
-            Op::Cosine => x.cos(),
-            Op::Affine(offset) => x.affine(-0.9, offset),
-            Op::Add => (x + fit(y, shape)?)?.sin(),
-            Op::Multiply => (x * (fit(y, shape)? + 2.0)?)?.sin(),
+            Op::Cosine => rounder.round(x.cos()?),
+            Op::Affine(offset) => rounder.round(x.affine(-0.9, offset)?),
+            Op::Add => sine((x + fit(y, shape)?)?),
+            Op::Multiply => sine((x * (fit(y, shape)? + 2.0)?)?),
             Op::Select => x.gt(0.0)?.where_cond(x, &fit(y, shape)?),
-            Op::Softmax => x - candle_nn::ops::softmax_last_dim(&x.contiguous()?)?,
-            Op::Centre(dim) => x.broadcast_sub(&x.mean_keepdim(dim)?)?.cos(),
-            Op::Round => x.to_dtype(DType::BF16)?.to_dtype(DType::F32),
+            Op::Larger => {
+                let y = fit(y, shape)?;
+                x.gt(&y)?.where_cond(x, &y)
+            }
+            Op::Softmax => {
+                x - rounder.round(candle_nn::ops::softmax_last_dim(&x.contiguous()?)?)?
+            }
+            Op::Centre(dim) => rounder.round(x.broadcast_sub(&x.mean_keepdim(dim)?)?.cos()?),
+            Op::Round => rounder.cast(x, DType::BF16)?.to_dtype(dtype),
             Op::Concatenate(dim) => {
                 let size = y.dim(dim)?.min(LONGEST.saturating_sub(x.dim(dim)?)).max(1);
                 Tensor::cat(&[x, &fit(y, with_size(dim, size))?], dim)
@@ -109,25 +135,32 @@ impl<'a> Machine<'a> {
                 is_transposed,
                 is_half,
             } => {
-                let dtype = if is_half { DType::F16 } else { DType::F32 };
-                let operand = |x: &Tensor, shape| fit(x, shape)?.to_dtype(dtype)?.contiguous();
+                let narrow = if is_half { DType::F16 } else { DType::F32 };
+                let operand =
+                    |x: &Tensor, shape| rounder.cast(&fit(x, shape)?, narrow)?.contiguous();
                 let y = if is_transposed {
                     operand(y, (n, columns))?.t()?
                 } else {
                     operand(y, (columns, n))?
                 };
-                operand(x, shape)?.matmul(&y)?.to_dtype(DType::F32)?.sin()
+                sine(
+                    rounder
+                        .cast(&operand(x, shape)?.matmul(&y)?, narrow)?
+                        .to_dtype(dtype)?,
+                )
             }
             Op::QuantizedProduct { rows, weights } => {
                 // The kernels load whole vectors, so they cannot take an arbitrary offset.
                 let aligned = fit(x, (rows, BLOCK))?.force_contiguous()?;
-                frame.replace(x, self.quantized[weights].forward(&aligned)?.sin()?)
+                // They quantize it to 8 bits, which is as many as bf16 has.
+                let aligned = rounder.round_like(aligned, DType::BF16)?;
+                frame.replace(x, sine(self.quantized[weights].forward(&aligned)?)?)
             }
             Op::Gradient(input) => {
                 let input = frame.inputs[input];
                 let loss = (input.sqr()? * fit(&y.detach(), input.dims2()?)?)?.sum_all()?;
                 match loss.backward()?.get(input) {
-                    Some(gradient) => (x + fit(gradient, shape)?)?.sin(),
+                    Some(gradient) => sine((x + fit(gradient, shape)?)?),
                     None => Ok(x.clone()),
                 }
             }
@@ -135,7 +168,7 @@ impl<'a> Machine<'a> {
                 // Detached and copied, or a variable's history would keep the temporary alive.
                 let large = (fit(&x.detach(), (1, 1024))?.broadcast_as((rows, 1024))? + 0.5)?;
                 let last_row = large.narrow(0, rows - 1, 1)?.force_contiguous()?;
-                (x + fit(&last_row, shape)?)?.sin()
+                sine((x + fit(&last_row, shape)?)?)
             }
 
             Op::Transpose => x.t(),
@@ -162,23 +195,19 @@ impl<'a> Machine<'a> {
                 .narrow(dim, x.dim(dim)? - 1, 1)?
                 .one_set()
                 .map(|()| x.clone()),
-            Op::Upload { shape, seed } => frame.replace(x, noise(seed, shape, DType::F32, device)?),
+            Op::Upload { shape, seed } => frame.replace(x, noise(seed, shape, dtype, device)?),
             Op::Draw { shape, is_normal } => frame.replace(x, draw(shape, is_normal, device)?),
 
             Op::Read => {
-                let corner = x.get(rows - 1)?.get(columns - 1)?.to_scalar::<f32>()?;
-                (x + f64::from(corner))?.sin()
+                let corner = x.get(rows - 1)?.get(columns - 1)?;
+                let corner = corner.to_dtype(DType::F32)?.to_scalar::<f32>()?;
+                sine((x + f64::from(corner))?)
             }
             Op::Wait => device.synchronize().map(|()| x.clone()),
 
-            Op::AddStepNumber => (x + (frame.step + 1) as f64)?.sin(),
+            Op::AddStepNumber => sine((x + (frame.step + 1) as f64)?),
             Op::UploadForStep(width) => {
-                let new = noise(
-                    frame.step as u64,
-                    (frame.step + 1, width),
-                    DType::F32,
-                    device,
-                )?;
+                let new = noise(frame.step as u64, (frame.step + 1, width), dtype, device)?;
                 frame.replace(x, new)
             }
             Op::Keep(slot) => {

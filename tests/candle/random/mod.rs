@@ -1,10 +1,11 @@
 //! Seeded random candle programs give eager's bits through both runners.
 
-mod check;
-mod generate;
+pub mod check;
+pub mod generate;
 mod interpret;
-mod play;
-mod program;
+pub mod play;
+pub mod precision;
+pub mod program;
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -41,7 +42,7 @@ fn on_the_gpu(runner: Runner, profile: &Profile, seeds: Range<u64>) -> Result<()
     })
 }
 
-fn ran_as_graphs(runner: Runner, program: &Program, report: &Report) -> Result<()> {
+pub fn ran_as_graphs(runner: Runner, program: &Program, report: &Report) -> Result<()> {
     if runner == Runner::Graphed && program.needs_the_host() {
         ensure!(
             report.replays == 0,

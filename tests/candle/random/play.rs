@@ -5,10 +5,11 @@ use std::thread;
 use anyhow::{Context, Result, anyhow};
 use candle_core::quantized::QMatMul;
 use candle_core::{DType, Device, Tensor, Var};
-use cuda_graph_candle::{Graphed, Report, Stepper};
+use cuda_graph_candle::{Graphed, Optimization, Report, Stepper};
 use cuda_graph_tests::models::noise;
 
 use super::interpret::{Machine, draw, quantized_weights};
+use super::precision::Precision;
 use super::program::{INPUTS, Program, REGISTERS, Reading, STATES, STEPS, SWITCH, Source, View};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,12 +32,21 @@ type Named = Vec<(String, Tensor)>;
 pub struct Player {
     pub device: Device,
     quantized: [QMatMul; 2],
+    precision: Precision,
 }
 
 impl Player {
     pub fn new(device: Device) -> Result<Self> {
-        let quantized = quantized_weights(&device)?;
-        Ok(Self { device, quantized })
+        Self::with_precision(device, Precision::Plain)
+    }
+
+    pub fn with_precision(device: Device, precision: Precision) -> Result<Self> {
+        let quantized = quantized_weights(precision, &device)?;
+        Ok(Self {
+            device,
+            quantized,
+            precision,
+        })
     }
 
     /// What `runner` has to give, from plain candle.
@@ -58,23 +68,48 @@ impl Player {
     }
 
     pub fn through(&self, program: &Program, runner: Runner) -> Result<(Vec<Observation>, Report)> {
-        let mut report = Report::default();
+        let (seen, report, _) = self.run(program, runner, false)?;
+        Ok((seen, report))
+    }
+
+    pub fn optimized(
+        &self,
+        program: &Program,
+        runner: Runner,
+    ) -> Result<(Vec<Observation>, Report, Optimization)> {
+        self.run(program, runner, true)
+    }
+
+    fn run(
+        &self,
+        program: &Program,
+        runner: Runner,
+        optimizes: bool,
+    ) -> Result<(Vec<Observation>, Report, Optimization)> {
+        let (mut report, mut optimization) = <(Report, Optimization)>::default();
         let seen = self.play(program, |machine, caller| match runner {
             Runner::Stepper => {
                 let mut stepper = Stepper::new(&self.device)?;
+                if optimizes {
+                    stepper = stepper.optimized();
+                }
                 let seen = caller
                     .call_each(|step, inputs| Ok(stepper.run(|| machine.step(step, inputs))?));
-                report = stepper.report().clone();
+                (report, optimization) = (stepper.report().clone(), stepper.optimization());
                 seen
             }
             Runner::Graphed => {
                 let mut graphed = Graphed::new(&self.device, |inputs| machine.step(0, inputs))?;
+                if optimizes {
+                    graphed = graphed.optimized();
+                }
                 let seen = caller.call_each(|_, inputs| Ok(graphed.run(inputs)?));
-                report = graphed.report().clone();
+                (report, optimization) = (graphed.report().clone(), graphed.optimization());
                 seen
             }
         });
-        Ok((seen.with_context(|| format!("[{report}]"))?, report))
+        let seen = seen.with_context(|| format!("[{report}]"))?;
+        Ok((seen, report, optimization))
     }
 
     /// Runs `steps` from a known start, and adds what they have left behind.
@@ -87,10 +122,11 @@ impl Player {
         if device.is_cuda() {
             device.set_seed(program.seed)?;
         }
-        let mut machine = Machine::new(program, &self.quantized, device)?;
+        let mut machine = Machine::new(program, &self.quantized, self.precision, device)?;
         let caller = Caller {
             program,
             device,
+            dtype: self.precision.dtype(),
             reading: program.reading,
             states: machine.states.clone(),
             same: Default::default(),
@@ -113,6 +149,7 @@ impl Player {
 struct Caller<'a> {
     program: &'a Program,
     device: &'a Device,
+    dtype: DType,
     reading: Reading,
     states: [Tensor; STATES],
     /// The tensors of [`Source::Same`], by input and by whether they are variables.
@@ -163,10 +200,10 @@ impl Caller<'_> {
 
     /// The tensor that input `index` is a view of. `earlier` has those of the inputs before it.
     fn source(&mut self, step: usize, index: usize, earlier: &[Tensor]) -> Result<Tensor> {
-        let (program, device) = (self.program, self.device);
+        let (program, dtype, device) = (self.program, self.dtype, self.device);
         let values = |extra_rows: usize| {
             let shape = (program.shape.0 + extra_rows, program.shape.1);
-            noise((step * INPUTS + index) as u64, shape, DType::F32, device)
+            noise((step * INPUTS + index) as u64, shape, dtype, device)
         };
         let new = |extra_rows, is_variable| match is_variable {
             true => Var::from_tensor(&values(extra_rows)?).map(Var::into_inner),
@@ -207,7 +244,9 @@ fn view(source: &Tensor, view: View, step: usize) -> candle_core::Result<Tensor>
 
 fn observe(tensors: Named) -> Result<Vec<Observation>> {
     let read = |(what, tensor): (String, Tensor)| {
-        let values = tensor.flatten_all().and_then(|flat| flat.to_vec1());
+        let values = tensor
+            .flatten_all()
+            .and_then(|flat| flat.to_dtype(DType::F32)?.to_vec1());
         let values = values.with_context(|| format!("reading {what}"))?;
         Ok(Observation {
             what,

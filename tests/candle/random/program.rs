@@ -95,6 +95,8 @@ pub enum Op {
     Add,
     Multiply,
     Select,
+    /// Selects the larger operand. Unlike `Select`, it does not turn a rounding error into a jump.
+    Larger,
     Softmax,
     /// Subtracts the means along this dimension.
     Centre(usize),

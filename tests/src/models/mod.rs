@@ -8,4 +8,4 @@ mod quantized;
 mod seeded;
 
 pub use quantized::{quantized_llama, quantized_llama_of};
-pub use seeded::{noise, padding_mask, tokens, weights};
+pub use seeded::{noise, padding_mask, tokens, weights, widened_weights};

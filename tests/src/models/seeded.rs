@@ -13,7 +13,13 @@ const PERIOD: usize = 262_139;
 
 /// Gives any model whatever weights it asks for, scaled so that activations stay near 1.
 pub fn weights(dtype: DType, device: &Device) -> VarBuilder<'static> {
-    VarBuilder::from_backend(Box::new(Seeded), dtype, device.clone())
+    VarBuilder::from_backend(Box::new(Seeded { rounded_to: None }), dtype, device.clone())
+}
+
+/// The very values of the [`weights`] of type `narrow`, in a wider type.
+pub fn widened_weights(narrow: DType, wide: DType, device: &Device) -> VarBuilder<'static> {
+    let rounded_to = Some(narrow);
+    VarBuilder::from_backend(Box::new(Seeded { rounded_to }), wide, device.clone())
 }
 
 /// Values with mean 0 and variance 1.
@@ -66,7 +72,9 @@ fn uniform(
         .reshape(shape)
 }
 
-struct Seeded;
+struct Seeded {
+    rounded_to: Option<DType>,
+}
 
 impl SimpleBackend for Seeded {
     fn get(
@@ -85,7 +93,8 @@ impl SimpleBackend for Seeded {
         };
         let mut seed = DefaultHasher::new();
         name.hash(&mut seed);
-        uniform(seed.finish(), shape, distribution, dtype, device)
+        let drawn_as = self.rounded_to.unwrap_or(dtype);
+        uniform(seed.finish(), shape, distribution, drawn_as, device)?.to_dtype(dtype)
     }
 
     fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {
