@@ -167,7 +167,7 @@ impl Judge {
 
     fn check(&self, program: &Program, runner: Runner) -> Result<Optimization> {
         let (seen, report, optimization) = self.plain.optimized(program, runner)?;
-        let check = || {
+        let check = || -> Result<()> {
             was_optimized(&optimization)?;
             self.must_be_close(&seen, program, runner)?;
             ran_as_graphs(runner, program, &report)?;

@@ -128,14 +128,15 @@ fn measure<'a>(
         divisor: TOKENS as u32,
         ..Plan::default()
     };
+    let mut fused = optimizes
+        .then(|| Stepper::new(device).map(Stepper::optimized))
+        .transpose()?;
     let mut variants = vec![
         Variant::new("eager", eager, result).before(prefill),
         Variant::new("replay", replay, result).before(prefill),
     ];
     let after_the_prompt = || prefill().and_then(|()| start());
-    let mut fused = None;
-    if optimizes {
-        let fused = fused.insert(Stepper::new(device)?.optimized());
+    if let Some(fused) = &mut fused {
         let checked = follow_eager(fused, after_the_prompt()?, after_the_prompt()?);
         eprintln!("{}", fused.optimization());
         checked?;
