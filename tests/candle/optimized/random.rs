@@ -300,7 +300,7 @@ fn a_few_roundings_cover_plain_f32_and_mostly_not_f16() -> Result<()> {
     let judge = Judge::new(Device::Cpu)?;
     let (mut sharp, mut total) = (0, 0);
     for (profile, runner) in [(PURE, Runner::Graphed), (READING, Runner::Stepper)] {
-        for seed in chosen_seeds()?.unwrap_or(0..4) {
+        for seed in 0..8 {
             let program = continuous(generate(seed, &profile));
             let reference = judge.reference(&program, runner)?;
             let plain = judge.plain.eagerly(&program, runner)?;

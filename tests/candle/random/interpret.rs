@@ -47,8 +47,7 @@ struct Frame<'a> {
 
 impl Frame<'_> {
     fn replace(&mut self, old: &Tensor, new: Tensor) -> Result<Tensor> {
-        let terms = self.rounder.round(old.detach())?;
-        self.checksum = (&self.checksum + terms.sum_all()?)?;
+        self.checksum = (&self.checksum + self.rounder.sum_all(&old.detach())?)?;
         Ok(new)
     }
 }

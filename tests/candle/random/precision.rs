@@ -78,6 +78,15 @@ impl Rounder {
         x * errors.affine(2.0 * rounding(dtype), 1.0)?
     }
 
+    /// The error of a sum goes with the size of its terms, even where they cancel.
+    pub fn sum_all(&self, x: &Tensor) -> Result<Tensor> {
+        if !matches!(self.precision, Precision::Perturbed(_)) {
+            return x.sum_all();
+        }
+        let errors = (self.round(x.abs()?)? - x.abs()?)?;
+        (x + errors * 2.0)?.sum_all()
+    }
+
     /// Casts to `dtype`, if the program is plain.
     pub fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         match self.precision {
