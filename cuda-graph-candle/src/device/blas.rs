@@ -5,6 +5,7 @@
 //! cannot be given a workspace, since other threads' eager products would race on it.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ pub(crate) struct Blas {
     settings: Settings,
     /// Every graph declares that it writes this, so that the core orders launches that take no turn: segments.
     pub(crate) workspace: Buffer<u8>,
+    pub(crate) workspace_range: Range<u64>,
 }
 
 /// What has to agree for one handle to stand in for another.
@@ -61,7 +63,8 @@ impl Blas {
             _ => 4 << 20,
         };
         let workspace = Buffer::zeros(stream, bytes)?;
-        let address = ptr::without_provenance_mut(workspace.write(stream)?.address() as usize);
+        let start = workspace.write(stream)?.address();
+        let address = ptr::without_provenance_mut(start as usize);
         let handle = CudaBlas::new(stream.clone()).w()?;
         // SAFETY: the handle is new. The workspace has that size, and every recording keeps it.
         let settings = unsafe {
@@ -72,6 +75,7 @@ impl Blas {
             handle,
             settings,
             workspace,
+            workspace_range: start..start + bytes as u64,
         })
     }
 

@@ -179,6 +179,7 @@ impl Node {
                 cluster: (x != 0).then_some([x, y, z]),
                 cooperative: self.attribute(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)?[0] != 0,
                 programmatic,
+                is_beside: false,
             },
             arguments,
         })))

@@ -128,15 +128,27 @@ impl Chain {
             Vec::with_capacity(kernels.len()),
             segments.into_iter().peekable(),
         );
-        for index in 0..=kernels.len() {
-            while let Some((_, segment)) = segments.next_if(|(place, _)| *place == index) {
+        let groups = kernels.chunk_by(|_, next| next.attributes.is_beside);
+        for group in groups.chain([&[][..]]) {
+            while let Some((_, segment)) = segments.next_if(|(place, _)| *place == chain.len()) {
                 builder.add(segment.locked())?;
             }
-            if let Some(kernel) = kernels.get(index) {
+            let describe = |(index, kernel): (usize, &Cow<'_, Kernel>)| {
                 // SAFETY: by the caller's contract.
-                let node = builder.launch(unsafe { call(kernel, index, gpu) }?)?;
-                chain.push((Kernel::clone(kernel), node));
-            }
+                unsafe { call(kernel, index, gpu) }
+            };
+            let calls = (chain.len()..)
+                .zip(group)
+                .map(describe)
+                .collect::<Result<Vec<_>>>()?;
+            let nodes: cuda_graph::Result<Vec<_>> = match calls.len() {
+                0 | 1 => calls.into_iter().map(|call| builder.launch(call)).collect(),
+                _ => builder.fork(|fork| {
+                    let branch = |call| fork.branch(|builder| builder.launch(call));
+                    calls.into_iter().map(branch).collect()
+                }),
+            };
+            chain.extend(group.iter().map(|kernel| Kernel::clone(kernel)).zip(nodes?));
         }
         Ok(Self(chain))
     }

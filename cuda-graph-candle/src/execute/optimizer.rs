@@ -8,9 +8,9 @@ use std::time::Instant;
 use crate::device::gpu::Gpu;
 use crate::device::kernels::Kernels;
 use crate::intercept::catalog::Catalog;
-use crate::intercept::piece::Piece;
+use crate::intercept::piece::{Piece, nodes_of};
 use crate::intercept::stop::Stop;
-use crate::optimize::{Fitted, Footprint, Planner};
+use crate::optimize::{Fitted, Footprint, Planner, Rewritten};
 use crate::sync::lock;
 use crate::trace::Op;
 use crate::{LeftAlone, Optimization};
@@ -74,7 +74,7 @@ impl Optimizer {
         let (own, captured) = ops.split_at(piece.captured_from.unwrap_or(ops.len()));
         let rewritten = self
             .fit(own, movable)
-            .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece)?, fitted)));
+            .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece, movable)?, fitted)));
         self.report.ops += count(ops);
         match rewritten {
             Ok((mut new, fitted)) => {
@@ -122,7 +122,13 @@ impl Optimizer {
         })
     }
 
-    fn rewrite(&self, fitted: &Fitted, ops: &[Op], piece: &mut Piece) -> Result<Vec<Op>, String> {
+    fn rewrite(
+        &self,
+        fitted: &Fitted,
+        ops: &[Op],
+        piece: &mut Piece,
+        movable: &[Range<u64>],
+    ) -> Result<Vec<Op>, String> {
         let workspace = match fitted.workspace_bytes() {
             0 => 0,
             bytes => piece
@@ -133,11 +139,42 @@ impl Optimizer {
             .tools
             .as_ref()
             .is_ok_and(|(_, kernels)| kernels.await_predecessors());
-        let mut new = fitted.rewrite(ops, workspace, start_early);
-        match lock(&self.catalog).expand_all(&mut new, &self.gpu) {
-            Ok(true) => Ok(new),
-            Ok(false) => Err("cuBLAS makes more than plain kernels of a product".into()),
-            Err(error) => Err(error.to_string()),
+        let Rewritten { mut ops, siblings } = fitted.rewrite(ops, workspace, start_early);
+        let are_plain = lock(&self.catalog).expand_all(&mut ops, &self.gpu);
+        if !are_plain.map_err(|error| error.to_string())? {
+            return Err("cuBLAS makes more than plain kernels of a product".into());
+        }
+        for places in siblings.into_iter().filter(|places| places.len() > 1) {
+            if cuda_graph_compiler::specialize::tiled::knob("K_FORK", 1) == 0 {
+                continue;
+            } // KNOB
+            self.put_side_by_side(&mut ops[places], movable);
+        }
+        Ok(ops)
+    }
+
+    /// Only if each product is one kernel that needs no workspace and will not be chosen again.
+    fn put_side_by_side(&self, products: &mut [Op], movable: &[Range<u64>]) {
+        let kernel_of = |(place, product): (usize, &Op)| {
+            let [only @ Op::Kernel(kernel)] = nodes_of(product) else {
+                return None;
+            };
+            let mut is_tied = false;
+            only.visit_words(&mut |word| is_tied |= self.gpu.blas.workspace_range.contains(&word));
+            product.visit_words(&mut |word| {
+                is_tied |= movable.iter().any(|range| range.contains(&word))
+            });
+            let mut kernel = kernel.clone();
+            kernel.attributes.is_beside = place > 0;
+            (!is_tied).then_some(Op::Kernel(kernel))
+        };
+        if let Some(kernels) = products
+            .iter()
+            .enumerate()
+            .map(kernel_of)
+            .collect::<Option<Vec<_>>>()
+        {
+            products.clone_from_slice(&kernels);
         }
     }
 

@@ -232,8 +232,9 @@ pub(super) fn allocate(bytes: usize, stream: Stream, give: impl FnOnce(u64)) -> 
 pub(super) fn free(address: u64) -> Option<Freed<Arc<Block>, Home, Release>> {
     with(|state| {
         state.trace(|open| {
-            // Only a comparison cares whether a free comes before or after what the net has caught.
-            if open.tracer.purpose != Purpose::Pieces {
+            // Only a comparison and the optimiser care whether a free comes before or after what the
+            // net has caught.
+            if open.tracer.purpose != Purpose::Pieces || open.tracer.tools.optimizes {
                 open.tracer.poll(open.pending)?;
             }
             Ok(open.tracer.free(address, open.step, open.pending))

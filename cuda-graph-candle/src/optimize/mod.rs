@@ -41,6 +41,12 @@ pub(crate) struct Fitted {
     pub(crate) footprints: Vec<Footprint>,
 }
 
+pub(crate) struct Rewritten {
+    pub(crate) ops: Vec<Op>,
+    /// The places of products that do not depend on each other.
+    pub(crate) siblings: Vec<Range<usize>>,
+}
+
 impl Planner {
     pub(crate) fn new(gpu: Gpu) -> Self {
         Self {
@@ -74,9 +80,15 @@ impl Planner {
 impl Fitted {
     /// The work that takes the place of `ops`. Its products come without their kernels. Its kernels
     /// start early if they `await_predecessors`.
-    pub(crate) fn rewrite(&self, ops: &[Op], workspace: u64, await_predecessors: bool) -> Vec<Op> {
+    pub(crate) fn rewrite(
+        &self,
+        ops: &[Op],
+        workspace: u64,
+        await_predecessors: bool,
+    ) -> Rewritten {
         let Compiled { scheme, functions } = &*self.compiled;
         let mut new = Vec::from_iter(scheme.uploads.iter().map(|&op| ops[op].clone()));
+        let mut siblings = Vec::new();
         let mut runs = self.footprints.iter().zip(functions);
         for part in &scheme.parts {
             let (run, (footprint, functions)) = match part {
@@ -97,7 +109,8 @@ impl Fitted {
             for step in &run.plan.steps {
                 match step {
                     Step::Products(products) => {
-                        new.extend(products.iter().map(|product| call.product(product, ops)))
+                        siblings.push(new.len()..new.len() + products.len());
+                        new.extend(products.iter().map(|product| call.product(product, ops)));
                     }
                     Step::Launch(launch) => {
                         new.push(call.kernel(launch, &functions[launch.source], is_early));
@@ -106,7 +119,7 @@ impl Fitted {
                 }
             }
         }
-        new
+        Rewritten { ops: new, siblings }
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {

@@ -313,8 +313,8 @@ impl Reading {
                 _ => {}
             }
         }
-        if meaning.operation.has_block_per_row() {
-            self.add_number(kernel.grid[0].into(), true);
+        if let Some(size) = meaning.operation.hidden_size(kernel.grid, kernel.block) {
+            self.add_number(size.into(), true);
         }
         item.numbers = item.layout.end..self.numbers.len();
         let is_source = |each| matches!(each, Parameter::Source | Parameter::Optional);

@@ -190,6 +190,7 @@ fn kind_at(Meaning { operation, kind }: Meaning, place: usize, count: usize) -> 
             first
         }
         Operation::Cast { to } if place + 1 == count => to,
+        Operation::Position(_) if place + 1 == count => Kind::U32,
         Operation::Compare(_) if place + 1 == count => Kind::U8,
         _ => kind,
     }

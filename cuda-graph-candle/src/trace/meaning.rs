@@ -16,14 +16,22 @@ pub(crate) enum Operation {
     Elu,
     Power,
     Affine,
-    Cast { to: Kind },
+    Cast {
+        to: Kind,
+    },
     Binary(Binary),
     Compare(Compare),
-    Where { condition: Kind },
+    Where {
+        condition: Kind,
+    },
     Constant,
     CopyRows,
-    Select { indices: Kind },
+    Select {
+        indices: Kind,
+    },
     Reduce(Reduction),
+    /// Where the least or the greatest is.
+    Position(Reduction),
     Softmax,
     RmsNorm,
     LayerNorm,
@@ -100,7 +108,7 @@ impl Operation {
             Self::Constant => &[Size64, Size64, Layout, Scalar, Target],
             Self::CopyRows => &[Source, Target, Size32, Size32, Size32, Size32],
             Self::Select { .. } => &[Size64, Size64, Layout, Source, Source, Target, Size64, Size64, Size64, Size64],
-            Self::Reduce(_) => &[Size64, Size64, Size64, Layout, Source, Target],
+            Self::Reduce(_) | Self::Position(_) => &[Size64, Size64, Size64, Layout, Source, Target],
             Self::Softmax => &[Source, Target, Size32],
             Self::RmsNorm => &[Source, Target, Optional, Size32, Size32, Float32],
             Self::LayerNorm => &[Source, Target, Optional, Optional, Size32, Size32, Float32],
@@ -113,9 +121,13 @@ impl Operation {
         }
     }
 
-    /// Whether it takes the number of rows from its grid.
-    pub(crate) fn has_block_per_row(self) -> bool {
-        matches!(self, Self::Softmax | Self::RmsNorm | Self::LayerNorm)
+    /// What its result depends on besides its arguments: its number of rows, or of threads.
+    pub(crate) fn hidden_size(self, grid: [u32; 3], block: [u32; 3]) -> Option<u32> {
+        match self {
+            Self::Softmax | Self::RmsNorm | Self::LayerNorm => Some(grid[0]),
+            Self::Position(_) => Some(block[0]),
+            _ => None,
+        }
     }
 
     fn named(name: &str) -> Option<Self> {
@@ -163,6 +175,8 @@ impl Operation {
             "fast_sum" | "fast_sum_small" => Self::Reduce(Reduction::Sum),
             "fast_min" => Self::Reduce(Reduction::Min),
             "fast_max" => Self::Reduce(Reduction::Max),
+            "fast_argmin" => Self::Position(Reduction::Min),
+            "fast_argmax" => Self::Position(Reduction::Max),
             "softmax" => Self::Softmax,
             "rmsnorm" => Self::RmsNorm,
             "layernorm" => Self::LayerNorm,
@@ -195,6 +209,7 @@ impl Operation {
             | Self::CopyRows
             | Self::Select { .. }
             | Self::Reduce(_)
+            | Self::Position(_)
             | Self::Patches1d
             | Self::Patches2d => true,
             _ => kind.is_float(),

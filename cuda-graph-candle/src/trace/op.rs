@@ -103,6 +103,8 @@ pub(crate) struct Attributes {
     pub(crate) cluster: Option<[u32; 3]>,
     pub(crate) cooperative: bool,
     pub(crate) programmatic: bool,
+    /// A graph may run it at the same time as the kernel before it.
+    pub(crate) is_beside: bool,
 }
 
 impl Kernel {

@@ -4,6 +4,7 @@
 //! the work is in `f32`.
 
 mod elementwise;
+mod position;
 mod rows;
 mod windows;
 
@@ -57,6 +58,7 @@ impl<'a> Lifter<'a, '_> {
         match operation {
             Operation::Select { indices } => self.select_rows(indices, kind),
             Operation::Reduce(reduction) => self.reduce(reduction, kind),
+            Operation::Position(reduction) => self.position(reduction, kind),
             Operation::Softmax => self.softmax(kind),
             Operation::RmsNorm => self.norm(kind, false),
             Operation::LayerNorm => self.norm(kind, true),

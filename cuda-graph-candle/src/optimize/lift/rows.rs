@@ -35,7 +35,7 @@ impl Lifter<'_, '_> {
         Ok(self.cast(total, kind))
     }
 
-    fn total(&mut self, reduction: Reduction, x: Value, rows: &[Size; 2]) -> Value {
+    pub(super) fn total(&mut self, reduction: Reduction, x: Value, rows: &[Size; 2]) -> Value {
         match rows[1] == 1 {
             true => x,
             false => self.memory.program.reduce_rows(reduction, x, rows),
@@ -43,7 +43,7 @@ impl Lifter<'_, '_> {
     }
 
     /// Repeats each row's number along the row.
-    fn spread(&mut self, per_row: Value, rows: &[Size; 2]) -> Value {
+    pub(super) fn spread(&mut self, per_row: Value, rows: &[Size; 2]) -> Value {
         self.view(per_row, rows, &[1, 0].map(Size::from))
     }
 

@@ -9,6 +9,7 @@ use super::attention::Attention;
 use super::few_rows::FewRows;
 use super::graph::Graph;
 use super::index::Index;
+use super::tiled::Tiled;
 use crate::program::{Op, Value};
 use crate::size::Size;
 
@@ -30,6 +31,7 @@ pub(super) enum Frame {
         is_narrow: bool,
     },
     FewRows(FewRows),
+    Tiled(Tiled),
     Attention(Attention),
     /// A product that cuBLAS computes.
     Library {
@@ -105,8 +107,9 @@ impl Anchors {
                 anchors.homes[value.0] = home;
                 match (&graph.program[value].op, home) {
                     (Op::Dot(_), _) => {
-                        let frame = FewRows::find(graph, value, problem)
-                            .map_or(Frame::Library { dot: value }, Frame::FewRows);
+                        let frame = (FewRows::find(graph, value, problem).map(Frame::FewRows))
+                            .or_else(|| Tiled::find(graph, value, problem).map(Frame::Tiled))
+                            .unwrap_or(Frame::Library { dot: value });
                         latest = Some(anchors.start(graph, value, frame));
                     }
                     (Op::Reduce { .. }, _) => latest = Some(anchors.reduce(graph, value, latest)),

@@ -96,7 +96,9 @@ impl Attention {
             }
             attention.queries /= 2;
         }
-        while attention.queries > 1 && attention.blocks() * 3 < gpu.multiprocessors * 2 {
+        while attention.queries > 1
+            && attention.blocks() * super::tiled::knob("K_ATT", 20) / 10 <= gpu.multiprocessors
+        {
             attention.queries /= 2;
         }
         Some((attention, inner))

@@ -21,6 +21,8 @@ const LOADS_IN_FLIGHT: usize = 128;
 const MAX_ROWS: i64 = 64;
 /// Each group of rows reads the weights again. Beyond so many bytes in all, cuBLAS is faster.
 const MAX_REREAD_BYTES: i64 = 96 << 20;
+/// Without tensor cores, tiles are faster much sooner.
+const MAX_REREAD_F32_BYTES: i64 = 16 << 20;
 
 /// How a block shares out a row of the weights.
 #[derive(Clone, Copy, Debug)]
@@ -87,12 +89,21 @@ impl FewRows {
                 .iter()
                 .all(|number| number % per_vector == 0);
         let (rows, [group, tile]) = (batch * rows, TILE.map(|size| size as i64));
-        if !is_suitable || !graph.assumptions.at_most(&rows, MAX_ROWS) {
+        if !is_suitable
+            || !graph
+                .assumptions
+                .at_most(&rows, super::tiled::knob("K_FEW", MAX_ROWS))
+        {
             return None;
         }
         let groups = (graph.assumptions.bound(&rows, group) + group - 1) / group;
         let row_bytes = inputs * kind.bytes() as i64;
-        if groups > 1 && groups * outputs * row_bytes > MAX_REREAD_BYTES {
+        let most_bytes = if kind.is_half() {
+            MAX_REREAD_BYTES
+        } else {
+            MAX_REREAD_F32_BYTES
+        };
+        if groups > 1 && groups * outputs * row_bytes > most_bytes {
             return None;
         }
 

@@ -16,6 +16,7 @@ mod graph;
 mod index;
 mod order;
 mod stores;
+pub mod tiled;
 mod write;
 
 #[cfg(test)]

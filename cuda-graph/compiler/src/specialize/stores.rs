@@ -12,6 +12,7 @@ use crate::size::Size;
 /// Bounds the code of one kernel, and the depth of recursion in generating it.
 const MAX_KERNEL_SIZE: usize = 256;
 const MAX_COPIES: usize = 16;
+const MAX_VIEW_REPEATS: i64 = 4;
 
 // Costs are in additions.
 const LOAD: i64 = 2;
@@ -257,6 +258,22 @@ impl Pass<'_> {
             Frame::FewRows(product) => {
                 self.demand(home, left, None, product.blocks);
                 &[right]
+            }
+            Frame::Tiled(product) => {
+                let [down, across] = product.grid;
+                self.demand(home, left, None, across);
+                self.demand(home, right, None, down);
+                // A view is computed wherever it is read, one element at a time. That is slower than
+                // a pass of its own if it is read often, or is made of other views, as padded patches are.
+                let source = graph.factor(left).0;
+                let is_nested = || {
+                    graph
+                        .operands(source)
+                        .iter()
+                        .any(|&inner| graph.is_view(inner))
+                };
+                let is_dear = graph.is_view(source) && (across > MAX_VIEW_REPEATS || is_nested());
+                &[right, left][..1 + usize::from(is_dear)]
             }
             _ => &[left, right],
         };

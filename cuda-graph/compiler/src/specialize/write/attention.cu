@@ -1,6 +1,4 @@
-// Two products with work on the rows between them, for QUERIES rows. All of it is done in f32.
-
-typedef Pack<f32, 4> Four;
+// Two products with work on the rows between them, for QUERIES rows. All sums are in f32.
 
 // An M x K matrix times the transpose of an N x K one, both in shared memory. A thread has RM x RN
 // of the results, and neighbouring threads share out K if there are too few.
@@ -55,10 +53,57 @@ template <u32 M, u32 N, u32 FEWEST_RN> struct BlockProduct {
   }
 };
 
+// The same on tensor cores, for factors that were in half precision. TF32 holds those exactly. K is
+// a multiple of 8, and each warp has RM x RN tiles of 16 x 8.
+template <u32 M, u32 N> struct TensorCoreProduct {
+  static constexpr u32 WARPS = THREADS / 32, ACROSS = N / 8 < WARPS ? N / 8 : WARPS;
+  static constexpr u32 DOWN = M / 16 < WARPS / ACROSS ? M / 16 : WARPS / ACROSS;
+  static constexpr u32 RM = M / 16 / DOWN, RN = N / 8 / ACROSS;
+  const u32 m = threadIdx.x / 32 / ACROSS * RM * 16, n = threadIdx.x / 32 % ACROSS * RN * 8;
+  f32 sums[RM][RN][4] = {};
+
+  template <u32 LEFT_PITCH, u32 RIGHT_PITCH>
+  __device__ __forceinline__ void add(const f32 *left, const f32 *right, u32 fours) {
+    if (m >= M) return;
+    const u32 *a = reinterpret_cast<const u32 *>(left) + (m + quad()) * LEFT_PITCH + threadIdx.x % 4;
+    const u32 *b = reinterpret_cast<const u32 *>(right) + (n + quad()) * RIGHT_PITCH + threadIdx.x % 4;
+#pragma unroll 4
+    for (u32 k = 0; k < 4 * fours; k += 8) {
+#pragma unroll
+      for (u32 tile = 0; tile < RM * RN; tile++) {
+        const u32 *rows = a + tile / RN * 16 * LEFT_PITCH + k, *columns = b + tile % RN * 8 * RIGHT_PITCH + k;
+        f32 *own = sums[tile / RN][tile % RN];
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])
+            : "r"(rows[0]), "r"(rows[8 * LEFT_PITCH]), "r"(rows[4]), "r"(rows[8 * LEFT_PITCH + 4]), "r"(columns[0]),
+              "r"(columns[4]));
+      }
+    }
+  }
+
+  template <class Take> __device__ __forceinline__ void finish(Take take) {
+    if (m >= M) return;
+#pragma unroll
+    for (u32 at = 0; at < RM * RN * 4; at++) {
+      const u32 i = at / 4 / RN, j = at / 4 % RN;
+      take(m + i * 16 + at / 2 % 2 * 8 + quad(), n + j * 8 + threadIdx.x % 4 * 2 + at % 2, sums[i][j][at % 4]);
+    }
+  }
+};
+
+template <bool ON_TENSOR_CORES, u32 M, u32 N, u32 FEWEST_RN> INLINE auto new_product() {
+  if constexpr (ON_TENSOR_CORES && __CUDA_ARCH__ >= 800 && M >= 16) {
+    return TensorCoreProduct<M, N>();
+  } else {
+    return BlockProduct<M, N, FEWEST_RN>();
+  }
+}
+
 // `query`, `key` and `value` give four numbers of a row. `weigh(scores)` turns the rows of scores
 // into weights, and `finish(query, column, sum)` takes the results. PADDED is a power of two.
-template <u32 QUERIES, u32 KEYS, u32 HEAD, u32 WIDTH, u32 PADDED, u32 PITCH, class Query, class Key, class Value,
-          class Weigh, class Finish>
+template <u32 QUERIES, u32 KEYS, u32 HEAD, u32 WIDTH, u32 PADDED, u32 PITCH, bool IS_HALF, class Query, class Key,
+          class Value, class Weigh, class Finish>
 INLINE void attend(f32 *shared, u32 length, Query query, Key key, Value value, Weigh weigh, Finish finish) {
   constexpr u32 KEY_FOURS = KEYS * HEAD / 4, VALUE_FOURS = KEYS * WIDTH / 4;
   f32 *queries = shared, *scores = queries + QUERIES * (HEAD + 4), *tile = scores + QUERIES * PITCH;
@@ -103,11 +148,11 @@ INLINE void attend(f32 *shared, u32 length, Query query, Key key, Value value, W
     } else {
       fetch_values(0);
     }
-    BlockProduct<QUERIES, KEYS, 1> product;
+    auto product = new_product<IS_HALF && HEAD % 8 == 0, QUERIES, KEYS, 1>();
     product.template add<HEAD + 4, HEAD + 4>(queries, tile, HEAD / 4);
     product.finish([&](u32 row, u32 column, f32 sum) {
-      // The second product reads whole fours.
-      if (start + column < (length + 3) / 4 * 4) scores[row * PITCH + start + column] = start + column < length ? sum : 0;
+      // The second product reads whole eights.
+      if (start + column < (length + 7) / 8 * 8) scores[row * PITCH + start + column] = start + column < length ? sum : 0;
     });
     __syncthreads();
   }
@@ -115,7 +160,7 @@ INLINE void attend(f32 *shared, u32 length, Query query, Key key, Value value, W
   weigh(scores);
 
   constexpr u32 SPARE = (QUERIES + 3) / 4 * PADDED / 32;
-  BlockProduct<QUERIES, PADDED, (SPARE < 1 ? 1 : SPARE > 4 ? 4 : SPARE)> product;
+  auto product = new_product<IS_HALF, QUERIES, PADDED, (SPARE < 1 ? 1 : SPARE > 4 ? 4 : SPARE)>();
 #pragma unroll 1
   for (u32 start = 0; start < length; start += KEYS) {
     each_value([&](Four &four, u32 row, u32 part) {

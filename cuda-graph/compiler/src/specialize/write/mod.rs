@@ -23,6 +23,7 @@ pub fn module<'a>(kernels: impl IntoIterator<Item = &'a Source>) -> String {
         few_rows::TEMPLATE,
         include_str!("prelude.cu"),
         include_str!("product.cu"),
+        include_str!("tiled.cu"),
         include_str!("attention.cu"),
     ];
     let kernels = kernels.into_iter().map(|kernel| kernel.text.as_str());
@@ -59,6 +60,7 @@ pub(super) fn launch(layout: &Layout<'_>, kernels: &[usize]) -> (Source, Launch)
             Frame::Sweep { count } => writer.sweep(count),
             Frame::Rows { rows, len, .. } => writer.rows(rows, len),
             Frame::FewRows(product) => writer.few_rows(product),
+            Frame::Tiled(product) => writer.tiled(product),
             Frame::Attention(attention) => writer.attention(attention),
             Frame::Library { .. } => unreachable!("cuBLAS has its own kernels"),
         }

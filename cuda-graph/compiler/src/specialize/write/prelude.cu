@@ -1,5 +1,7 @@
 // What kernels with sizes compiled in need beyond the general prelude.
 
+typedef Pack<f32, 4> Four;
+
 extern __shared__ Vector shared_vectors[];
 
 INLINE f32 *shared_memory() { return reinterpret_cast<f32 *>(shared_vectors); }

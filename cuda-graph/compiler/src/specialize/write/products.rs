@@ -4,6 +4,7 @@ use super::super::Place;
 use super::super::attention::Attention;
 use super::super::few_rows::{FewRows, TILE};
 use super::super::index::Index;
+use super::super::tiled::Tiled;
 use super::element::{Body, Scope};
 use super::rows::Passes;
 use super::{Part, Writer};
@@ -92,6 +93,60 @@ impl Writer<'_, '_> {
             ),
             blocks: groups * blocks,
             shared_bytes: (2 * warps * TILE[0] * TILE[1] * size_of::<f32>()) as i64,
+        }
+    }
+
+    pub(super) fn tiled(&mut self, product: &Tiled) -> Part {
+        let graph = self.layout.graph;
+        let &Tiled {
+            dot,
+            inputs,
+            outputs,
+            tile,
+            grid: [down, across],
+            ..
+        } = product;
+        let [left, right] = [0, 1].map(|side| graph.operands(dot)[side]);
+        let row = Index::variable("row", &product.rows);
+        let column = Index::variable("column", &outputs.into());
+        let term = Index::variable("part", &(inputs / 4).into()) * &4.into();
+        let (input, inputs_read) = self.elements(
+            left,
+            &(row.clone() * &inputs.into() + term.clone()),
+            &1.into(),
+            4,
+        );
+        let (weight, weights_read) = self.elements(
+            right,
+            &(term * &outputs.into() + column.clone()),
+            &outputs.into(),
+            4,
+        );
+        let [loads, results] = self.results(dot, &(row * &outputs.into() + column));
+
+        let is_early = matches!(self.layout.place(graph.factor(right).0), Place::Input(_));
+        let (rows, [height, width]) = (self.signature.size(&product.rows), tile.size());
+        let (lanes_down, [lane_rows, lane_columns]) = (tile.lanes_down, tile.share);
+        let ahead = tile.ahead(inputs);
+        Part {
+            stem: "tiles",
+            text: format!(
+                "const u32 first_row = block % {down} * {height}, first_column = block / {down} * {width};\n\
+                 const auto input = [&](u32 own_row, u32 part) {{\n\
+                 const u32 row = first_row + own_row;\n\
+                 {input}return Four{{{{{inputs_read}}}}};\n}};\n\
+                 const auto weight = [&](u32 own_column, u32 part) {{\n\
+                 const u32 column = first_column + own_column;\n\
+                 {weight}return Four{{{{{weights_read}}}}};\n}};\n\
+                 const auto prepare = [&](u32 own_row, u32 own_column) {{\n\
+                 const u32 row = first_row + own_row, column = first_column + own_column;\n\
+                 {loads}return [=](f32 sum) {{\n{results}}};\n}};\n\
+                 multiply_tile<{inputs}, {lanes_down}, {lane_rows}, {lane_columns}, {ahead}, {is_early}>(shared_memory(), \
+                 lesser({rows} - lesser(first_row, {rows}), {height}u), lesser({outputs}u - first_column, {width}u), \
+                 input, weight, prepare);\n"
+            ),
+            blocks: down * across,
+            shared_bytes: tile.shared_bytes(),
         }
     }
 
@@ -185,6 +240,9 @@ impl Writer<'_, '_> {
             attention.padded_width(),
             attention.pitch(),
         );
+        let is_half = [scores, dot]
+            .iter()
+            .all(|&dot| graph.program[dot].kind.is_half());
         Part {
             stem: "attention",
             text: format!(
@@ -198,7 +256,7 @@ impl Writer<'_, '_> {
                  const auto finish = [&](u32 own_row, u32 column, f32 sum) {{\n\
                  const u32 row = first_row + own_row;\n\
                  if (row >= {rows_text}) return;\n{results}}};\n\
-                 attend<{queries}, {keys}, {head}, {width}, {padded}, {pitch}>(\
+                 attend<{queries}, {keys}, {head}, {width}, {padded}, {pitch}, {is_half}>(\
                  shared_memory(), {length_text}, query, key, value, weigh, finish);\n",
                 loaders.concat(),
                 team.ilog2(),
