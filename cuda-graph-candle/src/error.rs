@@ -92,7 +92,10 @@ pub enum Error {
     #[non_exhaustive]
     PromptTooLong { tokens: usize, capacity: usize },
     /// The attention kernel does not take heads of this size.
-    #[error("a head of {size} elements is not supported: it must be a multiple of 16, up to 256")]
+    #[error(
+        "a head of {size} elements (`head_dim`) is not supported: it must be a multiple of 16, up \
+         to 256. A stock model under `Stepper` has no such limit"
+    )]
     #[non_exhaustive]
     HeadSize { size: usize },
 }

@@ -22,6 +22,7 @@ macro_rules! on_each_device {
 }
 
 mod cache;
+mod checkpoint;
 mod generator;
 mod linear;
 mod llama;

@@ -7,8 +7,6 @@ use cuda_graph_candle::decode::{Llama, Model};
 use cuda_graph_tests::models::{configs, tokens, weights};
 use serde_json::{Value, json};
 
-use super::assert_refused;
-
 on_each_device!(a_small_llama_with_scaled_rotary_agrees_with_stock);
 
 /// The lengths of the rows' prompts.
@@ -137,46 +135,4 @@ fn two_layers_of_llama1b_agree_with_stock_at_256_positions_lengthy() -> Result<(
     let mut config = configs::llama_json(&configs::llama1b());
     (config["num_hidden_layers"], config["vocab_size"]) = (json!(2), json!(8000));
     Trial::new(config, 256, &crate::support::gpu()?)?.run(&super::FLOATS)
-}
-
-fn load_with(key: &str, value: Value) -> cuda_graph_candle::Result<Llama> {
-    let mut config = configs::llama_json(&configs::small_llama());
-    config[key] = value;
-    let config = serde_json::from_value(config).unwrap();
-    Llama::load(&weights(DType::F32, &Device::Cpu), &config)
-}
-
-#[test]
-fn both_ways_to_state_the_rotary_base_mean_the_same() -> Result<()> {
-    let logits = |key, value| {
-        let (model, text) = (
-            load_with(key, value)?,
-            tokens(0, (1, 9), 320, &Device::Cpu)?,
-        );
-        super::values(&model.forward(&text, &model.cache(1, 9)?)?)
-    };
-    let newer = json!({"rope_type": "default", "rope_theta": 50.0});
-    let newer = logits("rope_parameters", newer)?;
-    assert_eq!(newer, logits("rope_theta", json!(50))?);
-    assert_ne!(newer, logits("rope_theta", json!(10_000))?);
-    Ok(())
-}
-
-#[test]
-fn a_config_that_cannot_be_honoured_is_refused() -> Result<()> {
-    for (key, value, words) in [
-        ("model_type", json!("qwen2"), "llama, not qwen2"),
-        ("hidden_act", json!("gelu"), "silu, not gelu"),
-        ("attention_bias", json!(true), "attention_bias"),
-        ("rope_scaling", json!({"type": "yarn"}), "not yarn"),
-        ("rope_scaling", json!({"type": "linear"}), "`factor`"),
-        ("rope_theta", json!(0), "finite"),
-        ("head_dim", json!(20), "a head of 20"),
-        ("num_attention_heads", json!(0), "heads"),
-        ("vocab_size", json!(0), "vocab_size"),
-    ] {
-        assert_refused(load_with(key, value), words);
-    }
-    assert_refused(load_with("head_dim", json!(32))?.cache(1, 257), "to 256");
-    Ok(())
 }
