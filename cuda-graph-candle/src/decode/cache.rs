@@ -157,11 +157,20 @@ impl KvCache {
 
     /// Empties every row. Graphs that use the cache stay valid.
     pub fn reset(&self) -> Result<()> {
+        self.set_lengths(&self.positions.zeros_like()?)
+    }
+
+    /// Cuts each row to its entry of `lengths`, which must be at most the length that it has.
+    pub(super) fn truncate(&self, lengths: &[usize]) -> Result<()> {
+        let lengths = lengths.iter().map(|&length| length as u32);
+        self.set_lengths(&Tensor::from_iter(lengths, self.device())?)
+    }
+
+    fn set_lengths(&self, lengths: &Tensor) -> Result<()> {
         self.kernels
             .iter()
             .try_for_each(attention::Kernels::reset)?;
-        let zeros = self.positions.zeros_like()?;
-        Ok(self.positions.slice_set(&zeros, 0, 0)?)
+        Ok(self.positions.slice_set(lengths, 0, 0)?)
     }
 
     /// Rotates new tokens, stores them after each row's last, and attends causally over the row.

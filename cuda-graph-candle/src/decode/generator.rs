@@ -1,7 +1,7 @@
 //! The generation loop, as a while node.
 
-use std::fmt;
 use std::num::NonZeroUsize;
+use std::{fmt, mem};
 
 use candle_core::{DType, Tensor};
 use cuda_graph::{Buffer, Call, Fallback, Graph, GraphCache, Mode, Report, WriteGuard};
@@ -81,6 +81,9 @@ pub struct Generator<M> {
     vocabulary: usize,
     /// How many of each row's tokens the caller has had.
     taken: Vec<usize>,
+    /// Each row's prompt and the tokens that the caller has had, with which its cache begins.
+    /// Empty after an error, when it is unknown what the cache holds.
+    texts: Vec<Vec<u32>>,
     stops: Vec<Option<Stop>>,
     state: State,
 }
@@ -137,6 +140,7 @@ impl<M: Model> Generator<M> {
             target,
             vocabulary: logits.dim(1)?,
             taken: vec![0; rows],
+            texts: Vec::new(),
             stops: vec![None; rows],
             state: State::Idle,
         };
@@ -153,33 +157,35 @@ impl<M: Model> Generator<M> {
     /// Empties the cache and reads one prompt for each row, eagerly. The graph stays.
     ///
     /// Each row then generates up to `max_tokens`. Any earlier text is abandoned.
+    ///
+    /// # Errors
+    ///
+    /// If a prompt is empty, is longer than the cache or has an unknown token, or the number of
+    /// prompts is not that of the rows. The earlier text then goes on. Also if the model fails.
     pub fn start(&mut self, prompts: &[impl AsRef<[u32]>], max_tokens: usize) -> Result<()> {
-        let Step { model, cache, .. } = &self.step;
-        if prompts.len() != cache.rows() {
-            let what = "the number of prompts";
-            return Err(check::invalid(what, cache.rows(), prompts.len()));
+        let prompts = self.checked(prompts)?;
+        self.read(&prompts, &vec![0; prompts.len()], max_tokens)
+    }
+
+    /// Like [`start`](Self::start), but reads only what the cache does not hold yet.
+    ///
+    /// Each prompt is the whole conversation so far. As far as it begins like the row's earlier
+    /// prompt and the tokens generated from that, it is not read again. So a turn can be added,
+    /// edited or taken back. Nothing else may have written to the cache in between.
+    ///
+    /// # Errors
+    ///
+    /// Those of `start`.
+    pub fn resume(&mut self, prompts: &[impl AsRef<[u32]>], max_tokens: usize) -> Result<()> {
+        let prompts = self.checked(prompts)?;
+        let mut kept = self.step.cache.lengths()?;
+        for (row, (kept, prompt)) in kept.iter_mut().zip(&prompts).enumerate() {
+            let text = self.texts.get(row).into_iter().flatten();
+            let shared = text.zip(*prompt).take_while(|(old, new)| old == new);
+            // The last token is always read, since the logits after it are not stored.
+            *kept = shared.count().min(*kept).min(prompt.len() - 1);
         }
-        for prompt in prompts.iter().map(AsRef::as_ref) {
-            cache.check_length(prompt.len())?;
-            for &token in prompt {
-                check::within("a token", token as usize, 0..=self.vocabulary - 1)?;
-            }
-        }
-        self.state = State::Idle;
-        self.taken.fill(0);
-        self.stops.fill(None);
-        cache.reset()?;
-        let mut logits = Vec::new();
-        for (row, prompt) in prompts.iter().enumerate() {
-            let tokens = Tensor::new(prompt.as_ref(), cache.device())?.unsqueeze(0)?;
-            logits.push(model.forward(&tokens, &cache.row(row)?)?);
-        }
-        self.step.progress.restart(max_tokens)?;
-        self.step.choose(&Tensor::cat(&logits, 0)?, None)?;
-        // The next call may come from another thread, and so on another stream.
-        cache.device().synchronize()?;
-        self.state = State::Started;
-        Ok(())
+        self.read(&prompts, &kept, max_tokens)
     }
 
     /// Each row's next tokens, or `None` once all rows have stopped, and after an error.
@@ -187,10 +193,13 @@ impl<M: Model> Generator<M> {
     /// The first chunk is the one token that follows from the prompt. An end token is included, and
     /// a row that has stopped gets no more.
     pub fn next_chunk(&mut self) -> Result<Option<Vec<Vec<u32>>>> {
-        match std::mem::replace(&mut self.state, State::Idle) {
-            State::Idle => return Ok(None),
-            State::Started => {}
-            State::Running => self.run_chunk()?,
+        let state = mem::replace(&mut self.state, State::Idle);
+        if state == State::Idle {
+            return Ok(None);
+        }
+        let mut texts = mem::take(&mut self.texts);
+        if state == State::Running {
+            self.run_chunk()?;
         }
         let rows = self.step.progress.read()?;
         self.stops = rows.iter().map(Row::stop).collect();
@@ -203,6 +212,10 @@ impl<M: Model> Generator<M> {
             tokens
         };
         let chunk: Vec<_> = rows.iter().zip(&mut self.taken).map(take).collect();
+        for (text, tokens) in texts.iter_mut().zip(&chunk) {
+            text.extend(tokens);
+        }
+        self.texts = texts;
         Ok(chunk.iter().any(|row| !row.is_empty()).then_some(chunk))
     }
 
@@ -246,6 +259,44 @@ impl<M: Model> Generator<M> {
     /// The graph, as a readable tree.
     pub fn summary(&self) -> Option<String> {
         self.graphs.summary()
+    }
+
+    fn checked<'a>(&self, prompts: &'a [impl AsRef<[u32]>]) -> Result<Vec<&'a [u32]>> {
+        let cache = &self.step.cache;
+        if prompts.len() != cache.rows() {
+            let what = "the number of prompts";
+            return Err(check::invalid(what, cache.rows(), prompts.len()));
+        }
+        let prompts: Vec<_> = prompts.iter().map(AsRef::as_ref).collect();
+        for &prompt in &prompts {
+            cache.check_length(prompt.len())?;
+            for &token in prompt {
+                check::within("a token", token as usize, 0..=self.vocabulary - 1)?;
+            }
+        }
+        Ok(prompts)
+    }
+
+    /// Keeps the first `kept[row]` tokens of each row of the cache, and reads the rest of its prompt.
+    fn read(&mut self, prompts: &[&[u32]], kept: &[usize], max_tokens: usize) -> Result<()> {
+        let Step { model, cache, .. } = &self.step;
+        self.state = State::Idle;
+        self.taken.fill(0);
+        self.texts.clear();
+        self.stops.fill(None);
+        cache.truncate(kept)?;
+        let mut logits = Vec::new();
+        for (row, prompt) in prompts.iter().enumerate() {
+            let tokens = Tensor::new(&prompt[kept[row]..], cache.device())?.unsqueeze(0)?;
+            logits.push(model.forward(&tokens, &cache.row(row)?)?);
+        }
+        self.step.progress.restart(max_tokens)?;
+        self.step.choose(&Tensor::cat(&logits, 0)?, None)?;
+        // The next call may come from another thread, and so on another stream.
+        cache.device().synchronize()?;
+        self.texts = prompts.iter().map(|prompt| prompt.to_vec()).collect();
+        self.state = State::Started;
+        Ok(())
     }
 
     fn run_chunk(&mut self) -> Result<()> {

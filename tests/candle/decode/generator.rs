@@ -1,5 +1,7 @@
 //! The generation loop, against one that is written out on the host.
 
+use std::cell::RefCell;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::Error;
@@ -16,6 +18,7 @@ on_each_device!(
     one_graph_serves_many_prompts_and_seeds,
     a_step_that_reads_to_the_host_runs_eagerly_and_says_so,
     bad_prompts_are_errors_that_leave_the_text_running,
+    a_conversation_goes_on_without_being_read_again,
 );
 
 const PROMPTS: [&[u32]; 3] = [&[5], &[9, 1, 300, 7, 7, 12, 40, 2, 8, 100], &[17, 42, 3]];
@@ -165,6 +168,79 @@ fn a_step_that_reads_to_the_host_runs_eagerly_and_says_so(device: &Device) -> Re
         "{}",
         generator.report()
     );
+    Ok(())
+}
+
+/// Notes how many tokens it reads into a single row, and fails on [`Self::FATAL`] of them.
+struct Watched(Llama, RefCell<Vec<usize>>);
+
+impl Watched {
+    const FATAL: usize = 13;
+}
+
+impl Model for Watched {
+    fn forward(&self, tokens: &Tensor, cache: &KvCache) -> candle_core::Result<Tensor> {
+        let logits = self.0.forward(tokens, cache)?;
+        if let (1, count) = tokens.dims2()? {
+            self.1.borrow_mut().push(count);
+            if count == Self::FATAL {
+                candle_core::bail!("the model fails");
+            }
+        }
+        Ok(logits)
+    }
+}
+
+fn a_conversation_goes_on_without_being_read_again(device: &Device) -> Result<()> {
+    let model = Watched(llama(DType::F32, device)?, RefCell::default());
+    // Greedy, so that a difference in rounding cannot move a draw.
+    let options = GeneratorOptions::default().chunk(4);
+    let mut fresh = Generator::new(device, &model.0, model.0.cache(3, 64)?, &options)?;
+    let cache = model.0.cache(3, 64)?;
+    let mut generator = Generator::new(device, &model, cache.clone(), &options)?;
+    // Resumes, checks how much each row reads and what follows, and adds that to the texts.
+    let mut turn = |generator: &mut Generator<_>, texts: &mut [Vec<u32>; 3], read: [usize; 3]| {
+        model.1.take();
+        generator.resume(texts, 7)?;
+        assert_eq!(model.1.take(), read);
+        assert_eq!(cache.lengths()?, texts.each_ref().map(Vec::len));
+        let mut expected = texts.clone();
+        for (text, answer) in expected.iter_mut().zip(fresh.generate(texts, 7)?) {
+            text.extend(answer);
+        }
+        while let Some(chunk) = generator.next_chunk()? {
+            (texts.iter_mut().zip(chunk)).for_each(|(text, tokens)| text.extend(tokens));
+        }
+        assert_eq!(*texts, expected);
+        anyhow::Ok(())
+    };
+
+    let mut texts = PROMPTS.map(<[u32]>::to_vec);
+    turn(&mut generator, &mut texts, [1, 10, 3])?;
+    // The last token of an answer has not been read yet.
+    texts[0].extend([11, 12, 13]);
+    texts[1].push(14);
+    turn(&mut generator, &mut texts, [4, 2, 1])?;
+    // A text is taken back, one is edited, and one is replaced.
+    texts[0].truncate(5);
+    texts[1].truncate(12);
+    texts[1][8] = 99;
+    texts[2] = vec![1, 2];
+    turn(&mut generator, &mut texts, [1, 4, 2])?;
+
+    // A refusal loses nothing, and neither does an answer that is abandoned.
+    assert_refused(generator.resume(&[[1; 65]; 3], 7), "65 tokens");
+    generator.resume(&texts, 30)?;
+    generator.next_chunk()?;
+    generator.next_chunk()?;
+    turn(&mut generator, &mut texts, [1, 1, 1])?;
+    // After a failure the cache is not trusted.
+    assert_refused(generator.resume(&[[3; Watched::FATAL]; 3], 7), "fails");
+    let lengths = texts.each_ref().map(Vec::len);
+    turn(&mut generator, &mut texts, lengths)?;
+
+    let report = generator.report();
+    assert_eq!(report.captures, u64::from(device.is_cuda()), "{report}");
     Ok(())
 }
 
