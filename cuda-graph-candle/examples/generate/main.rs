@@ -1,5 +1,7 @@
 //! Streams text from a Llama-architecture model, with the generation loop on the GPU.
 //!
+//! That loop is in `fixed.rs`. With `--stock`, `stock.rs` runs candle's own model instead.
+//!
 //! Run it with `cargo xtask demo generate`, which picks the features for this machine.
 
 mod chat;
@@ -11,6 +13,8 @@ mod generation;
 #[path = "../common/hub.rs"]
 mod hub;
 mod job;
+mod stock;
+mod stock_config;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -42,6 +46,9 @@ struct Args {
     /// A model's folder, as transformers saves it [default: download SmolLM2]
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
+    /// Run candle's own Llama through a `Stepper`, instead of the one in `decode`
+    #[arg(long)]
+    stock: bool,
     /// The most tokens to generate
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_tokens: usize,
@@ -89,7 +96,11 @@ fn run(args: &Args, out: impl Write) -> Result<String> {
         checkpoint,
         device,
     };
-    fixed::run(&job, out)
+    if args.stock {
+        stock::run(&job, out)
+    } else {
+        fixed::run(&job, out)
+    }
 }
 
 fn open_device(wanted: Option<DeviceKind>) -> Result<Device> {

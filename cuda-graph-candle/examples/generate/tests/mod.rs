@@ -4,6 +4,7 @@ mod chat;
 mod folders;
 mod hub;
 mod smollm2;
+mod stock;
 
 use std::collections::HashMap;
 use std::fs;
