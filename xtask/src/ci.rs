@@ -56,10 +56,14 @@ pub enum Step {
     CudaCompatibility,
     /// Compile and link the GPU tests, benchmarks and examples (toolkit)
     CudaBuild,
+    /// The CPU tests of that build, which include models too slow without optimisation (toolkit)
+    CudaCpuTests,
     /// Stock candle and its adapter, on the driver double (toolkit)
     Traces,
     /// Every CUDA function that candle calls has a hook, or a reason to need none (toolkit)
     Imports,
+    /// SmolLM2's real weights give stock candle's text (a download; runs only if named)
+    RealModel,
 }
 
 #[derive(Debug)]
@@ -79,6 +83,7 @@ pub fn run(workspace: &Workspace, full: bool, named: &[Step]) -> bool {
         workspace,
         // A step that was asked for by name must not be skipped either.
         strict: full || !named.is_empty(),
+        may_download: !named.is_empty(),
     };
     let mut summary = Vec::new();
     let mut passed = true;
@@ -107,6 +112,7 @@ struct Checks<'a> {
     workspace: &'a Workspace,
     /// Whether a missing tool is a failure.
     strict: bool,
+    may_download: bool,
 }
 
 impl Checks<'_> {
@@ -136,6 +142,15 @@ impl Checks<'_> {
                 return Ok(Outcome::Skipped("needs --full".into()));
             }
             Step::Compatibility => compatibility::run(workspace, None)?,
+            Step::RealModel if !self.may_download => {
+                let why = "downloads 269 MB, so it runs only if named";
+                return Ok(Outcome::Skipped(why.into()));
+            }
+            Step::RealModel => run_some_tests(|| {
+                Ok((workspace.cargo("test"))
+                    .args(["--locked", "--release", "--package", CANDLE])
+                    .args(["--example=generate", "--", "--ignored"]))
+            })?,
             _ if !self.strict => {
                 return Ok(Outcome::Skipped("needs the CUDA toolkit and --full".into()));
             }
@@ -161,6 +176,7 @@ impl Checks<'_> {
             Step::CudaBuild => (Toolkit::find()?.cargo(workspace, "build")?)
                 .args(["--bins", "--examples", "--test=*"])
                 .run()?,
+            Step::CudaCpuTests => self.cuda_cpu_tests(&Toolkit::find()?)?,
             Step::Traces => self.traces(&Toolkit::find()?)?,
             Step::Imports => imports::check(workspace, &Toolkit::find()?)?,
         }
@@ -206,6 +222,21 @@ impl Checks<'_> {
             .with_context(|| format!("cargo built no test executable for {package}"))?;
         run_some_tests(|| Ok(cmd!(self.workspace.sh, "{models} loom")))
             .with_context(|| format!("in {package}"))
+    }
+
+    fn cuda_cpu_tests(&self, toolkit: &Toolkit) -> Result<()> {
+        let Self { workspace, .. } = *self;
+        let tests = workspace::artifacts(toolkit.cargo(workspace, "build")?, ["--test=candle"])?
+            .into_iter()
+            .find_map(|artifact| artifact.executable.filter(|_| artifact.profile.test))
+            .context("cargo did not build the tests")?;
+        // The program needs a driver just to start.
+        let folder = workspace.target.join("stub");
+        workspace.fresh_dir(&folder)?;
+        let stub = toolkit.stubs().join("libcuda.so");
+        workspace.sh.copy_file(stub, folder.join("libcuda.so.1"))?;
+        let path = env::join_paths([folder, toolkit.lib()])?;
+        run_some_tests(|| Ok(cmd!(workspace.sh, "{tests}").env("LD_LIBRARY_PATH", &path)))
     }
 
     fn traces(&self, toolkit: &Toolkit) -> Result<()> {

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use xshell::cmd;
 
+use crate::install;
 use crate::programs::{DEMO_EXAMPLE, GENERATE_EXAMPLE};
 use crate::toolkit::{self, Toolkit};
 use crate::workspace::{self, CANDLE, Workspace};
@@ -17,7 +18,7 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<bool> {
         [first, rest @ ..] if first == GENERATE_EXAMPLE => (GENERATE_EXAMPLE, rest),
         _ => (DEMO_EXAMPLE, args),
     };
-    let toolkit = usable_toolkit();
+    let toolkit = usable_toolkit(args);
     // Not `cargo run`, which cannot select the packages that every `cuda` build shares.
     let build = match &toolkit {
         Some(toolkit) => toolkit.cargo(workspace, "build")?,
@@ -46,16 +47,37 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<bool> {
     Ok(code == 0)
 }
 
-/// The toolkit, if there is also a GPU to build for. Tells the user which build that means.
-fn usable_toolkit() -> Option<Toolkit> {
+/// The toolkit, if there is a GPU to build for. Tells the user which build that means.
+fn usable_toolkit(args: &[OsString]) -> Option<Toolkit> {
     if !toolkit::has_gpu() {
         eprintln!("nvidia-smi lists no GPU, so the demo is built for the CPU.");
         return None;
     }
-    let toolkit = Toolkit::find();
+    if !uses_gpu(args) {
+        return Toolkit::find().ok();
+    }
+    let toolkit = install::ensure_toolkit();
     match &toolkit {
         Ok(_) => eprintln!("Building for the GPU. The first time, candle's kernels take minutes."),
-        Err(missing) => eprintln!("There is a GPU, but {missing}. Until then it runs on the CPU."),
+        Err(error) => eprintln!("There is a GPU but no toolkit, so the CPU is used: {error:#}"),
     }
     toolkit.ok()
+}
+
+/// Whether a demo with these arguments is worth installing a toolkit for.
+fn uses_gpu(args: &[OsString]) -> bool {
+    let is_off = |arg: &OsString| arg == "-h" || arg == "--help" || arg == "--device=cpu";
+    !args.iter().any(is_off) && !args.windows(2).any(|pair| pair == ["--device", "cpu"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_help_nor_a_run_on_the_cpu_installs_a_toolkit() {
+        let uses = |line: &str| uses_gpu(&Vec::from_iter(line.split(' ').map(OsString::from)));
+        assert!(uses("cpu") && uses("--device gpu"));
+        assert!(!uses("a --help") && !uses("--device cpu a") && !uses("--device=cpu"));
+    }
 }

@@ -9,6 +9,7 @@ mod demo;
 #[path = "../../cuda-graph-candle/examples/embed/download.rs"]
 mod download;
 mod imports;
+mod install;
 mod package;
 mod programs;
 mod runner;
@@ -40,6 +41,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<OsString>,
     },
+    /// Install a CUDA toolkit unless there is one, and print the variables that a build needs
+    Toolkit,
     /// Run every check that needs no GPU
     Ci {
         /// Also run the checks that need the CUDA toolkit, and fail if a tool is missing
@@ -102,6 +105,10 @@ fn run(task: Task) -> Result<ExitCode> {
     let workspace = Workspace::load()?;
     let passed = match task {
         Task::Demo { args } => demo::run(&workspace, &args)?,
+        Task::Toolkit => {
+            print!("{}", install::ensure_toolkit()?.exports());
+            true
+        }
         Task::Ci { full, steps } => ci::run(&workspace, full, &steps),
         Task::Gpu { sanitize, run } => {
             let suite = if sanitize {

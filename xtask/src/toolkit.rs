@@ -1,7 +1,7 @@
 //! Finds the CUDA toolkit, and sets up the builds that need it.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,12 +10,11 @@ use xshell::Cmd;
 
 use crate::workspace::{CANDLE, TESTS, Workspace};
 
-const MISSING: &str = "\
-the CUDA toolkit was not found. Install version 13.0 from NVIDIA and set CUDA_HOME to it, or run
+const MISSING: &str = "the CUDA toolkit was not found. `cargo xtask toolkit` installs one, with no \
+                       root. Or set CUDA_HOME to your own";
 
-    micromamba create -y -p ~/.cache/cuda-graph/toolkit -c conda-forge --file xtask/toolkit.txt
-
-which needs no root, and no variable to be set";
+/// The file that marks the end of an install.
+pub const FINISHED: &str = "finished";
 
 /// What candle's kernels are compiled for on a machine with no GPU to ask: Hopper.
 const DEFAULT_COMPUTE_CAP: &str = "90";
@@ -33,15 +32,22 @@ impl Toolkit {
         let named = ["CUDA_HOME", "CUDA_PATH"].map(|name| env::var_os(name).map(PathBuf::from));
         let cached = env::home_dir().map(|home| home.join(".cache/cuda-graph/toolkit"));
         let path = env::var_os("PATH").unwrap_or_default();
+        let installed = Self::install_dir().filter(|dir| dir.join(FINISHED).is_file());
         (named.into_iter().chain([cached]).flatten())
             .chain(env::split_paths(&path))
-            .chain(["/usr/local/cuda".into()])
+            .chain(["/usr/local/cuda".into(), "/opt/cuda".into()])
+            .chain(installed)
             .find_map(|dir| Self::around(&dir))
             .context(MISSING)
     }
 
+    /// Where xtask installs a toolkit, if it finds none.
+    pub fn install_dir() -> Option<PathBuf> {
+        Some(env::home_dir()?.join(".cache/cuda-graph/installed-toolkit"))
+    }
+
     /// The toolkit whose root, `bin` or `targets/ARCH` folder is `dir`.
-    fn around(dir: &Path) -> Option<Self> {
+    pub fn around(dir: &Path) -> Option<Self> {
         let has_tools = |root: &&Path| {
             ["bin/nvcc", "bin/ptxas"]
                 .iter()
@@ -106,21 +112,52 @@ impl Toolkit {
             Some(dir) if !dir.is_empty() => std::path::absolute(dir)?,
             _ => workspace.target.join("cuda"),
         };
-        let tools = [self.root.join("bin"), self.root.join("nvvm/bin")];
-        let mut cargo = (workspace.cargo(subcommand))
+        Ok((workspace.cargo(subcommand))
             .args(["--release", "--target-dir"])
             .arg(target)
-            .env("CUDA_HOME", &self.home)
-            .env("CUDA_PATH", &self.home)
-            .env("PATH", prepend("PATH", tools)?)
-            .env(
-                "LIBRARY_PATH",
-                prepend("LIBRARY_PATH", [self.lib(), self.stubs()])?,
-            );
-        if env::var_os("CUDA_COMPUTE_CAP").is_none() && !has_gpu() {
-            cargo = cargo.env("CUDA_COMPUTE_CAP", DEFAULT_COMPUTE_CAP);
+            .envs(self.variables()?))
+    }
+
+    /// What a build with candle's `cuda` feature needs in its environment.
+    pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>> {
+        let mut variables = self.settings();
+        for (name, dirs) in self.search_paths() {
+            variables.push((name, prepend(name, dirs)?));
         }
-        Ok(cargo)
+        Ok(variables)
+    }
+
+    /// The same as commands for a POSIX shell, with what the program then needs to run.
+    pub fn exports(&self) -> String {
+        let quoted = |text: &OsStr| format!("'{}'", text.to_string_lossy().replace('\'', r"'\''"));
+        let set = |(name, value): (_, OsString)| format!("export {name}={}\n", quoted(&value));
+        let extend = |(name, dirs): (&str, Vec<PathBuf>)| {
+            let dirs = Vec::from_iter(dirs.iter().map(|dir| quoted(dir.as_os_str())));
+            format!(
+                "export {name}={}\"${{{name}:+:${name}}}\"\n",
+                dirs.join(":")
+            )
+        };
+        let paths =
+            (self.search_paths().into_iter()).chain([("LD_LIBRARY_PATH", vec![self.lib()])]);
+        (self.settings().into_iter().map(set))
+            .chain(paths.map(extend))
+            .collect()
+    }
+
+    fn settings(&self) -> Vec<(&'static str, OsString)> {
+        let home = |name| (name, self.home.clone().into());
+        let mut settings = vec![home("CUDA_HOME"), home("CUDA_PATH")];
+        if env::var_os("CUDA_COMPUTE_CAP").is_none() && !has_gpu() {
+            settings.push(("CUDA_COMPUTE_CAP", DEFAULT_COMPUTE_CAP.into()));
+        }
+        settings
+    }
+
+    fn search_paths(&self) -> [(&'static str, Vec<PathBuf>); 2] {
+        let tools = vec![self.root.join("bin"), self.root.join("nvvm/bin")];
+        let libraries = vec![self.lib(), self.stubs()];
+        [("PATH", tools), ("LIBRARY_PATH", libraries)]
     }
 }
 
@@ -140,9 +177,23 @@ fn prepend(variable: &str, dirs: impl IntoIterator<Item = PathBuf>) -> Result<Os
 
 #[cfg(test)]
 mod tests {
-    use xshell::Shell;
+    use xshell::{Shell, cmd};
 
     use super::*;
+
+    #[test]
+    fn a_shell_reads_the_exports_whatever_the_folder_is_called() -> Result<()> {
+        let (sh, root) = (Shell::new()?, PathBuf::from("/it's $HOME"));
+        let home = root.clone();
+        let exports = Toolkit { root, home }.exports();
+        let script = format!("{exports}echo \"$CUDA_HOME,$LIBRARY_PATH,$LD_LIBRARY_PATH\"");
+        let shell = cmd!(sh, "sh -uc {script}").env("LIBRARY_PATH", "/a b");
+        assert_eq!(
+            shell.env_remove("LD_LIBRARY_PATH").read()?,
+            "/it's $HOME,/it's $HOME/lib:/it's $HOME/lib/stubs:/a b,/it's $HOME/lib"
+        );
+        Ok(())
+    }
 
     #[test]
     fn a_conda_toolkit_is_found_from_any_of_its_folders() -> Result<()> {
