@@ -33,10 +33,14 @@ struct Site {
 }
 
 impl Site {
-    /// Gives `answer` to the first request, and then says nothing until the client hangs up.
     fn new(answer: impl Into<String>) -> Result<Self> {
-        let (listener, answer) = (TcpListener::bind("127.0.0.1:0")?, answer.into());
-        let endpoint = format!("http://{}/", listener.local_addr()?);
+        Self::on("127.0.0.1", answer)
+    }
+
+    /// Gives `answer` to the first request, and then says nothing until the client hangs up.
+    fn on(host: &str, answer: impl Into<String>) -> Result<Self> {
+        let (listener, answer) = (TcpListener::bind((host, 0))?, answer.into());
+        let endpoint = format!("http://{host}:{}/", listener.local_addr()?.port());
         let (sender, requests) = mpsc::channel();
         thread::spawn(move || -> Result<u64> {
             let mut client = BufReader::new(listener.accept()?.0);
@@ -107,8 +111,8 @@ fn offline_nothing_is_requested() -> Result<()> {
 }
 
 #[test]
-fn the_token_goes_to_the_hub_but_not_to_where_it_redirects() -> Result<()> {
-    let storage = Site::new(GOOD)?;
+fn the_token_goes_to_the_hub_but_not_to_another_host() -> Result<()> {
+    let storage = Site::on("localhost", GOOD)?;
     let hub = Site::new(format!(
         "HTTP/1.1 302 Found\r\nLocation: {}blob\r\nContent-Length: 0\r\n\r\n",
         storage.endpoint
