@@ -14,20 +14,21 @@ use crate::job::{Job, Outcome};
 use crate::stock_config;
 use crate::text::TextWriter;
 
-/// Enough tokens to load every kernel and make the graphs, which would distort a short text's speed.
-const WARM_UP: usize = 8;
-
 /// Writes the text to `out`, and returns the figures. On a GPU they include eager candle's speed.
 pub fn run(job: &Job, out: impl Write) -> Result<String> {
     let model = Model::load(job)?;
-    let mut stepper = Stepper::new(&job.device)?;
+    let mut stepper = Stepper::new(&job.device)?.optimized();
     if job.device.is_cuda() {
-        model.generate(Some(&mut stepper), WARM_UP, io::sink())?;
+        // The first step of all is eager. A whole rehearsal then keeps compiling out of the speed.
+        for tokens in [1, job.max_tokens] {
+            model.generate(Some(&mut stepper), tokens, io::sink())?;
+        }
     }
     let (tokens, outcome) = model.generate(Some(&mut stepper), job.max_tokens, out)?;
     let mut figures = format!("{outcome}\n");
     if job.device.is_cuda() {
         figures += &model.compare_with_eager(&tokens, &outcome)?;
+        figures += &format!("{}\n", stepper.optimization());
     }
     Ok(format!("{figures}{}", stepper.report()))
 }

@@ -199,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     const u32 length = min(positions[row], capacity) + token;
     if (length >= capacity) {
         for (u32 at = threadIdx.x; split == 0 && at < SHARE * HEAD; at += WARPS * 32)
-            y[at] = narrow(NOT_A_NUMBER);
+            y[at] = T(NOT_A_NUMBER);
         return;
     }
     const u32 used = max(1u, min(splits, (length + SPAN - 1) / SPAN));
@@ -248,7 +248,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     for (u32 at = threadIdx.x; at < SHARE * HEAD; at += WARPS * 32) {
         const Joined<WARPS> block(warp_parts[at / HEAD][0], WARPS, at % HEAD);
         if (used == 1) {
-            y[at] = narrow(block.sum / block.total);
+            y[at] = T(block.sum / block.total);
             continue;
         }
         float* part = parts + (at / HEAD * SPLITS + split) * PART;
@@ -267,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     for (u32 at = threadIdx.x; is_last && at < SHARE * HEAD; at += WARPS * 32) {
         const Joined<SPLITS> all((const volatile float*)parts + at / HEAD * SPLITS * PART, used,
                                  at % HEAD);
-        y[at] = narrow(all.sum / all.total);
+        y[at] = T(all.sum / all.total);
     }
 }
 

@@ -12,7 +12,9 @@ use cuda_graph::DriverError;
 use cuda_graph::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
 use cuda_graph::cudarc::driver::{CudaFunction, CudaStream};
 use cuda_graph::sys::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig, CUresult, Driver};
+use cuda_graph_compiler::emit::ELEMENTS;
 use cuda_graph_compiler::nvrtc;
+use cuda_graph_compiler::specialize::few_rows;
 
 use crate::trace::Launch;
 use crate::{Error, Result};
@@ -41,7 +43,16 @@ impl Source {
         for (name, value) in types.iter().chain(constants) {
             _ = writeln!(text, "#define {name} {value}u");
         }
-        Self(text + include_str!("prelude.cu") + file)
+        Self(
+            [
+                &text,
+                ELEMENTS,
+                few_rows::TEMPLATE,
+                include_str!("prelude.cu"),
+                file,
+            ]
+            .join("\n"),
+        )
     }
 
     /// PTX for compute capability `architecture / 10`. Layers of one shape share it.

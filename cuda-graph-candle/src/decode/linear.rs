@@ -2,19 +2,16 @@
 #![allow(unsafe_code)]
 
 use candle_core::{D, DType, Device, Tensor};
+use cuda_graph_compiler::specialize::few_rows::{Sharing, TILE};
 
 use super::check;
-use super::kernel::{Arg, Gpu, Kernel, Source, VECTOR_BYTES, aligned};
+use super::kernel::{Arg, Gpu, Kernel, Source, aligned};
 use crate::Result;
 
 /// The most rows of input that the kernel takes.
-const MAX_ROWS: usize = 8;
+const MAX_ROWS: usize = TILE[0];
 /// Keeps the kernel's indices within 32 bits.
 const MAX_WIDTH: usize = 1 << 24;
-const MAX_WARPS: usize = 16;
-const MAX_DEPTH: usize = 8;
-/// The grid is sized to ask for this many of a warp's steps, of 1 KiB each, on each multiprocessor.
-const LOADS_IN_FLIGHT: usize = 128;
 
 /// Describes a [`Linear`].
 #[derive(Clone, Debug)]
@@ -314,40 +311,35 @@ impl Kernels {
         Ok(Self {
             linear,
             embed,
-            threads: plan.warps * 32,
-            most_blocks: gpu.multiprocessors * (LOADS_IN_FLIGHT / (plan.warps * plan.depth)).max(1),
+            threads: plan.sharing.warps * 32,
+            most_blocks: plan.sharing.most_blocks(gpu.multiprocessors),
         })
     }
 }
 
-/// How a block of `linear.cu` shares out a row of the weights.
+/// What `linear.cu` is compiled for.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     inputs: usize,
     dtype: DType,
-    warps: usize,
-    depth: usize,
+    sharing: Sharing,
 }
 
 impl Plan {
     pub(super) fn new(inputs: usize, dtype: DType) -> Self {
-        // A warp reads four vectors of a row at each step.
-        let steps = (inputs * dtype.size_in_bytes()).div_ceil(4 * VECTOR_BYTES);
-        let rounds = steps.div_ceil(MAX_WARPS * MAX_DEPTH);
-        let depth = steps.div_ceil(rounds * MAX_WARPS);
+        let sharing = Sharing::new(inputs * dtype.size_in_bytes());
         Self {
             inputs,
             dtype,
-            warps: steps.div_ceil(rounds * depth).max(4),
-            depth,
+            sharing,
         }
     }
 
     pub(super) fn source(self, has_norm: bool, is_gated: bool) -> Source {
         let constants = [
             ("INPUTS", self.inputs),
-            ("WARPS", self.warps),
-            ("DEPTH", self.depth),
+            ("WARPS", self.sharing.warps),
+            ("DEPTH", self.sharing.depth),
             ("NORM", has_norm.into()),
             ("GATED", is_gated.into()),
         ];

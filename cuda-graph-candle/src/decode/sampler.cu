@@ -56,7 +56,7 @@ __device__ inline void load(const T* logits, u32 vocabulary, float* values) {
 #pragma unroll
     for (u32 i = 0; i < PER_THREAD; i++) {
         const u32 token = min(own_token(i), vocabulary - 1);
-        values[i] = tidy(widen(logits[u64(blockIdx.y) * vocabulary + token]));
+        values[i] = tidy(f32(logits[u64(blockIdx.y) * vocabulary + token]));
     }
 }
 

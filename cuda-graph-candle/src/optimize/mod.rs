@@ -88,13 +88,19 @@ impl Fitted {
     ) -> Rewritten {
         let Compiled { scheme, functions } = &*self.compiled;
         let mut new = Vec::from_iter(scheme.uploads.iter().map(|&op| ops[op].clone()));
-        let mut siblings = Vec::new();
+        let (mut siblings, mut follows_run) = (Vec::new(), false);
         let mut runs = self.footprints.iter().zip(functions);
         for part in &scheme.parts {
             let (run, (footprint, functions)) = match part {
                 Part::Run(run) => (run, runs.next().expect("each run has its footprint")),
                 &Part::LeftAlone { op, .. } => {
-                    new.push(ops[op].clone());
+                    let mut op = ops[op].clone();
+                    // Ours let their successor start far sooner than those that it was written for.
+                    if let Op::Kernel(kernel) = &mut op {
+                        kernel.attributes.programmatic &= !follows_run;
+                    }
+                    new.push(op);
+                    follows_run = false;
                     continue;
                 }
             };
@@ -106,6 +112,7 @@ impl Fitted {
             };
             // A kernel reads the run's inputs at once, so the first has to start behind all else.
             let mut is_early = false;
+            follows_run = true;
             for step in &run.plan.steps {
                 match step {
                     Step::Products(products) => {

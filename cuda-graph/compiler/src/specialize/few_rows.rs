@@ -48,10 +48,13 @@ impl Sharing {
         }
     }
 
+    pub fn most_blocks(self, multiprocessors: usize) -> usize {
+        multiprocessors * (LOADS_IN_FLIGHT / (self.warps * self.depth)).max(1)
+    }
+
     /// The fewest blocks that need no more turns for `tiles` than the most would.
-    pub fn blocks(self, tiles: usize, multiprocessors: usize) -> usize {
-        let most = multiprocessors * (LOADS_IN_FLIGHT / (self.warps * self.depth)).max(1);
-        tiles.div_ceil(tiles.div_ceil(most))
+    fn blocks(self, tiles: usize, multiprocessors: usize) -> usize {
+        tiles.div_ceil(tiles.div_ceil(self.most_blocks(multiprocessors)))
     }
 }
 
