@@ -8,6 +8,9 @@ pub mod events;
 pub mod gpu;
 #[cfg(feature = "candle")]
 pub mod models;
+pub mod seeds;
+#[cfg(feature = "candle")]
+pub mod varied;
 
 /// Compiles the examples in the guides.
 #[cfg(all(doctest, feature = "candle"))]

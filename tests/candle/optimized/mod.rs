@@ -19,3 +19,4 @@ mod runner;
 mod scenario;
 #[cfg(feature = "cuda")]
 mod segments;
+mod varied;

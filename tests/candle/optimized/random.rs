@@ -10,9 +10,10 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use cuda_graph_candle::Optimization;
+use cuda_graph_tests::seeds::chosen_seeds;
 
 use super::contract::{Errors, distance, was_optimized, worst_element};
-use crate::random::check::{MOST_FAILURES, bisect, chosen_seeds, must_equal};
+use crate::random::check::{MOST_FAILURES, bisect, must_equal};
 use crate::random::generate::{Profile, generate};
 use crate::random::play::{Observation, Player, Runner};
 use crate::random::precision::{Precision, rounding};

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use cuda_graph_candle::{Graphed, Mode, Optimization, Outputs, Report, Stepper};
 
-use super::contract::was_fused;
+use super::contract::{was_fused, was_optimized};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
@@ -13,6 +13,7 @@ pub enum Way {
     Stepper,
 }
 
+type Check = fn(&Optimization) -> Result<()>;
 type Step<'a, const N: usize, O> = Box<dyn FnMut([&Tensor; N]) -> candle_core::Result<O> + 'a>;
 
 pub enum Runner<'a, const N: usize, O> {
@@ -46,23 +47,50 @@ impl<'a, const N: usize, O: Outputs> Runner<'a, N, O> {
 
     /// Fails unless an optimised runner has got as far as fused graphs, and `Graphed` to replays.
     pub fn finish(self) -> Result<Optimization> {
+        self.finish_with(was_fused)
+    }
+
+    /// The same, for a step that may have nothing to fuse.
+    pub fn finish_fused_or_not(self) -> Result<Optimization> {
+        self.finish_with(was_optimized)
+    }
+
+    fn finish_with(self, check: Check) -> Result<Optimization> {
         match self {
             Self::Eager(_) => Ok(Optimization::default()),
-            Self::Graphed(graphed) => {
-                ran_fused(graphed.optimization(), graphed.report(), Mode::Replayed)
-            }
-            Self::Stepper(stepper, _) => finish(&stepper),
+            Self::Graphed(graphed) => ran(
+                check,
+                graphed.optimization(),
+                graphed.report(),
+                Mode::Replayed,
+            ),
+            Self::Stepper(stepper, _) => ran(
+                check,
+                stepper.optimization(),
+                stepper.report(),
+                Mode::Captured,
+            ),
         }
     }
 }
 
 /// Fails unless the stepper has got as far as fused graphs.
 pub fn finish(stepper: &Stepper) -> Result<Optimization> {
-    ran_fused(stepper.optimization(), stepper.report(), Mode::Captured)
+    ran(
+        was_fused,
+        stepper.optimization(),
+        stepper.report(),
+        Mode::Captured,
+    )
 }
 
-fn ran_fused(optimization: Optimization, report: &Report, last: Mode) -> Result<Optimization> {
-    was_fused(&optimization).with_context(|| format!("[{report}]"))?;
+fn ran(
+    check: Check,
+    optimization: Optimization,
+    report: &Report,
+    last: Mode,
+) -> Result<Optimization> {
+    check(&optimization).with_context(|| format!("[{report}]"))?;
     ensure!(report.fallbacks.is_empty(), "it fell back: {report}");
     ensure!(
         report.last.as_ref() == Some(&last),

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use cuda_graph_candle::Report;
+use cuda_graph_tests::seeds::chosen_seeds;
 
 use super::generate::{Profile, generate};
 use super::play::{Observation, Player, Runner};
@@ -47,14 +48,6 @@ pub fn each_seed(
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
-}
-
-pub fn chosen_seeds() -> Result<Option<Range<u64>>> {
-    let Ok(seeds) = std::env::var("RANDOM_SEEDS") else {
-        return Ok(None);
-    };
-    let (first, end) = (seeds.split_once("..")).context("RANDOM_SEEDS must be FIRST..END")?;
-    Ok(Some(first.parse()?..end.parse()?))
 }
 
 /// The runner goes first, so that eager calls have loaded nothing for it.
