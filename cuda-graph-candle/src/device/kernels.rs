@@ -134,18 +134,7 @@ impl Kernels {
         shared_bytes: u32,
     ) -> cuda_graph::Result<Arc<Function>> {
         let function = self.context.load_module(code)?.load_function(name)?;
-        let carve = cuda_graph_compiler::specialize::tiled::knob("K_CARVE", 0); // KNOB
-        if carve != 0 {
-            function.set_attribute(
-                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                shared_bytes.cast_signed(),
-            )?;
-        } // KNOB
         let (attribute, value) = match shared_bytes {
-            _ if carve != 0 => (
-                CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                carve as i32,
-            ), // KNOB
             ..=LITTLE_SHARED_BYTES => (
                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                 SHARED_PERCENT,

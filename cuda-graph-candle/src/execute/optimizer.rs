@@ -145,9 +145,6 @@ impl Optimizer {
             return Err("cuBLAS makes more than plain kernels of a product".into());
         }
         for places in siblings.into_iter().filter(|places| places.len() > 1) {
-            if cuda_graph_compiler::specialize::tiled::knob("K_FORK", 1) == 0 {
-                continue;
-            } // KNOB
             self.put_side_by_side(&mut ops[places], movable);
         }
         Ok(ops)

@@ -21,12 +21,12 @@ impl Lifter<'_, '_> {
         let [_, len, rank, threads] = self.numbers()?;
         let [shape, strides] = self.layout(rank, 0, 1)?;
         let (last, outer) = shape.split_last().ok_or(UNUSUAL)?;
-        if !self.memory.at_most(THREADS, len) || !self.memory.at_most(len + 1, LONGEST_ROW) {
-            return Err("its rows have fewer than 1,024 elements, or 2^22 or more");
+        if !(len.known()).is_some_and(|len| (THREADS..LONGEST_ROW).contains(&len)) {
+            return Err("its rows are short, very long, or change in length");
         }
         self.require(threads, THREADS)?;
         self.require(last, len)?;
-        let rows = &[outer.iter().product::<Size>(), self.memory.fix(len).into()];
+        let rows = &[outer.iter().product::<Size>(), len.clone()];
         self.memory
             .check_shape(&[rows[0].clone(), &rows[1] + THREADS])?;
 

@@ -96,9 +96,7 @@ impl Attention {
             }
             attention.queries /= 2;
         }
-        while attention.queries > 1
-            && attention.blocks() * super::tiled::knob("K_ATT", 20) / 10 <= gpu.multiprocessors
-        {
+        while attention.queries > 1 && attention.blocks() * 2 <= gpu.multiprocessors {
             attention.queries /= 2;
         }
         Some((attention, inner))

@@ -92,11 +92,7 @@ impl FewRows {
                 .iter()
                 .all(|number| number % per_vector == 0);
         let (rows, [group, tile]) = (batch * rows, TILE.map(|size| size as i64));
-        if !is_suitable
-            || !graph
-                .assumptions
-                .at_most(&rows, super::tiled::knob("K_FEW", MAX_ROWS))
-        {
+        if !is_suitable || !graph.assumptions.at_most(&rows, MAX_ROWS) {
             return None;
         }
         let groups = (graph.assumptions.bound(&rows, group) + group - 1) / group;

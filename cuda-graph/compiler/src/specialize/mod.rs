@@ -16,11 +16,8 @@ mod graph;
 mod index;
 mod order;
 mod stores;
-pub mod tiled;
+mod tiled;
 mod write;
-
-#[cfg(test)]
-mod tests;
 
 use std::collections::HashMap;
 

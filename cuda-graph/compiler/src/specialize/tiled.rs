@@ -15,9 +15,6 @@ const WARPS: i64 = THREADS as i64 / 32;
 const STEP: i64 = 16;
 /// The sums that a lane can keep in registers.
 const MOST_SUMS: i64 = 72;
-/// The same for vectors that are on their way, and the most steps that they are for.
-const MOST_VECTORS: i64 = 24;
-const MOST_AHEAD: i64 = 4;
 
 // Times are in cycles of a multiprocessor, as measured on Hopper.
 const BYTES_PER_CYCLE: i64 = 24;
@@ -46,15 +43,6 @@ pub(super) struct Tile {
     pub(super) share: [i64; 2],
 }
 
-pub fn knob(name: &str, default: i64) -> i64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-} // KNOB
-
-/// How many steps each warp takes.
-fn turns(inputs: i64) -> i64 {
-    (inputs + STEP * WARPS - 1) / (STEP * WARPS)
-}
-
 impl Tile {
     pub(super) fn size(self) -> [i64; 2] {
         [
@@ -76,16 +64,9 @@ impl Tile {
             .max(2 * reads + 3 * lines / 2)
             .max(lines * STEP * 4 / BYTES_PER_CYCLE);
         // The units overlap only in part.
-        let turn = (WARPS * step * 7 / 5).max(LATENCY / self.ahead(inputs));
-        BLOCK_START + turns(inputs) * turn + height * width / 2
-    }
-
-    /// How many steps ahead a warp loads.
-    pub(super) fn ahead(self, inputs: i64) -> i64 {
-        let vectors: i64 = self.size().map(|lines| (lines + 7) / 8).iter().sum();
-        (knob("K_VEC", MOST_VECTORS) / vectors)
-            .clamp(1, MOST_AHEAD)
-            .min(turns(inputs))
+        let turn = (WARPS * step * 7 / 5).max(LATENCY);
+        let turns = (inputs + STEP * WARPS - 1) / (STEP * WARPS);
+        BLOCK_START + turns * turn + height * width / 2
     }
 
     pub(super) fn shared_bytes(self) -> i64 {
@@ -116,16 +97,15 @@ impl Tiled {
         let tiles = shares
             .flat_map(|share| [4, 8].map(|lanes_down| Tile { lanes_down, share }))
             .filter(|tile| {
-                tile.share[0] * tile.share[1] <= knob("K_SUMS", MOST_SUMS)
+                tile.share[0] * tile.share[1] <= MOST_SUMS
                     && tile.shared_bytes() <= problem.gpu.shared_bytes
             });
         let best = |rows| tiles.clone().min_by_key(|tile| cycles(tile, rows));
 
         let now = graph.estimate(&rows);
         let library = LIBRARY_START
-            + (now * outputs).saturating_mul(inputs)
-                / (knob("K_LIB", LIBRARY_TERMS_PER_CYCLE) * multiprocessors);
-        if cycles(&best(now)?, now) > library || knob("K_TILED", 1) == 0 {
+            + (now * outputs).saturating_mul(inputs) / (LIBRARY_TERMS_PER_CYCLE * multiprocessors);
+        if cycles(&best(now)?, now) > library {
             return None;
         }
         let most_rows = graph.assumptions.bound(&rows, 16);

@@ -127,7 +127,6 @@ impl Writer<'_, '_> {
         let is_early = matches!(self.layout.place(graph.factor(right).0), Place::Input(_));
         let (rows, [height, width]) = (self.signature.size(&product.rows), tile.size());
         let (lanes_down, [lane_rows, lane_columns]) = (tile.lanes_down, tile.share);
-        let ahead = tile.ahead(inputs);
         Part {
             stem: "tiles",
             text: format!(
@@ -141,7 +140,7 @@ impl Writer<'_, '_> {
                  const auto prepare = [&](u32 own_row, u32 own_column) {{\n\
                  const u32 row = first_row + own_row, column = first_column + own_column;\n\
                  {loads}return [=](f32 sum) {{\n{results}}};\n}};\n\
-                 multiply_tile<{inputs}, {lanes_down}, {lane_rows}, {lane_columns}, {ahead}, {is_early}>(shared_memory(), \
+                 multiply_tile<{inputs}, {lanes_down}, {lane_rows}, {lane_columns}, {is_early}>(shared_memory(), \
                  lesser({rows} - lesser(first_row, {rows}), {height}u), lesser({outputs}u - first_column, {width}u), \
                  input, weight, prepare);\n"
             ),

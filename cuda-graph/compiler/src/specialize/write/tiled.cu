@@ -13,9 +13,8 @@ template <u32 SLOT, u32 SLOTS, class Prepare, class Sum> INLINE void finish_slot
 }
 
 // The lanes form DOWN rows, and each has RM x RN results. `input(row, part)` and `weight(column, part)`
-// give four terms. `prepare` is as for few rows. Only `rows` and `columns` of the tile exist. A warp
-// asks for its terms AHEAD steps before it needs them.
-template <u32 INPUTS, u32 DOWN, u32 RM, u32 RN, u32 AHEAD, bool EARLY, class Input, class Weight, class Prepare>
+// give four terms. `prepare` is as for few rows. Only `rows` and `columns` of the tile exist.
+template <u32 INPUTS, u32 DOWN, u32 RM, u32 RN, bool EARLY, class Input, class Weight, class Prepare>
 INLINE void multiply_tile(f32 *shared, u32 rows, u32 columns, Input input, Weight weight, Prepare prepare) {
   constexpr u32 ACROSS = 32 / DOWN, HEIGHT = DOWN * RM, WIDTH = ACROSS * RN, WARPS = THREADS / 32;
   constexpr u32 PARTS = INPUTS / 4, STEPS = (PARTS + 3) / 4;
@@ -26,7 +25,8 @@ INLINE void multiply_tile(f32 *shared, u32 rows, u32 columns, Input input, Weigh
   // A line's four parts are shuffled, so that eight lines fall into different banks.
   const auto place = [](u32 line, u32 part) { return line * 16 + (part ^ (line / 2 % 4)) * 4; };
 
-  Four held_left[AHEAD][(HEIGHT + 7) / 8], held_right[AHEAD][(WIDTH + 7) / 8];
+  // The next step waits in registers. Asking further ahead is no faster.
+  Four held_left[(HEIGHT + 7) / 8], held_right[(WIDTH + 7) / 8];
   const auto fetch = [&](auto &held, u32 lines, u32 step, auto read) {
     const u32 part = step * 4 + lane % 4;
 #pragma unroll
@@ -39,8 +39,22 @@ INLINE void multiply_tile(f32 *shared, u32 rows, u32 columns, Input input, Weigh
       if (i * 8 + 8 <= lines || i * 8 + lane / 4 < lines) store_whole(held[i], to + place(i * 8 + lane / 4, lane % 4));
   };
 
+  if (EARLY && rows > 0) fetch(held_right, columns, warp, weight);
+  await_predecessor();
+  if (rows == 0) return;
+  if (!EARLY) fetch(held_right, columns, warp, weight);
+  fetch(held_left, rows, warp, input);
+
   f32 sums[RM][RN] = {};
-  const auto add_staged = [&] {
+#pragma unroll 1
+  for (u32 step = warp; step < STEPS; step += WARPS) {
+    stage(held_left, HEIGHT, left);
+    stage(held_right, WIDTH, right);
+    __syncwarp();
+    if (step + WARPS < STEPS) {
+      fetch(held_right, columns, step + WARPS, weight);
+      fetch(held_left, rows, step + WARPS, input);
+    }
 #pragma unroll
     for (u32 part = 0; part < 4; part++) {
       Four a[RM], b[RN];
@@ -57,34 +71,7 @@ INLINE void multiply_tile(f32 *shared, u32 rows, u32 columns, Input input, Weigh
         }
       }
     }
-  };
-  const auto fetch_first = [&](auto &held, u32 lines, auto read) {
-#pragma unroll
-    for (u32 slot = 0; slot < AHEAD; slot++) fetch(held[slot], lines, warp + slot * WARPS, read);
-  };
-
-  if (EARLY && rows > 0) fetch_first(held_right, columns, weight);
-  await_predecessor();
-  if (rows == 0) return;
-  if (!EARLY) fetch_first(held_right, columns, weight);
-  fetch_first(held_left, rows, input);
-
-#pragma unroll 1
-  for (u32 first = warp; first < STEPS; first += AHEAD * WARPS) {
-#pragma unroll
-    for (u32 slot = 0; slot < AHEAD; slot++) {
-      const u32 step = first + slot * WARPS, next = step + AHEAD * WARPS;
-      if (step >= STEPS) break;
-      stage(held_left[slot], HEIGHT, left);
-      stage(held_right[slot], WIDTH, right);
-      if (next < STEPS) {
-        fetch(held_right[slot], columns, next, weight);
-        fetch(held_left[slot], rows, next, input);
-      }
-      __syncwarp();
-      add_staged();
-      __syncwarp();
-    }
+    __syncwarp();
   }
 
   __syncthreads();
