@@ -5,6 +5,8 @@
 
 mod contract;
 #[cfg(feature = "cuda")]
+mod kernels;
+#[cfg(feature = "cuda")]
 mod left_alone;
 mod matrix;
 #[cfg(feature = "cuda")]
