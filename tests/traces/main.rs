@@ -8,9 +8,20 @@ cuda_graph_candle::install_hooks!();
 #[allow(dead_code, reason = "the fault tests use the rest")]
 mod controls;
 mod double;
+mod evaluator;
 mod failures;
 mod holds;
+/// The models of the matrix, as the GPU tests call them.
+#[path = "../candle/matrix"]
+#[allow(dead_code, reason = "the GPU tests use the rest")]
+mod matrix {
+    pub mod check;
+    pub mod models;
+}
 mod memory;
+mod optimized;
+mod optimized_models;
+mod optimized_programs;
 mod oracle;
 mod pieces;
 mod runners;

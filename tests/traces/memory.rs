@@ -9,6 +9,7 @@ use std::iter;
 use anyhow::{Context, Result};
 
 use crate::controls::{Action, KernelCall};
+use crate::double::DOUBLE;
 
 /// `None` until something has written it.
 pub type Byte = Option<u8>;
@@ -52,6 +53,11 @@ impl Memory {
         let offset = (address - start) as usize;
         contents.resize(contents.len().max(offset + bytes), None);
         Ok(&mut contents[offset..][..bytes])
+    }
+
+    /// Drops the contents of what has been freed. The whole log must have been played.
+    pub fn forget_freed(&mut self) {
+        self.0.retain(|&start, _| (DOUBLE.is_allocated)(start));
     }
 
     fn write(&mut self, to: u64, bytes: usize, data: impl Iterator<Item = Byte>) -> Result<()> {

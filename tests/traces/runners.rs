@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use cuda_graph_candle::{Graphed, Report, Segments, Stepper};
+use cuda_graph_candle::{Graphed, Optimization, Report, Segments, Stepper};
 
 pub type Step = Box<dyn FnMut(&Tensor) -> candle_core::Result<Tensor> + Send>;
 
@@ -60,6 +60,15 @@ impl Runner {
                 output
             }
         })
+    }
+
+    pub fn optimization(&self) -> Optimization {
+        match self {
+            Self::Stepper(stepper, _) => stepper.optimization(),
+            Self::Graphed(graphed) => graphed.optimization(),
+            Self::Eager(_) => Optimization::default(),
+            Self::Segments { segments, .. } => segments.optimization(),
+        }
     }
 
     /// Empty unless the runner keeps one.

@@ -104,6 +104,7 @@ impl Fitted {
                     continue;
                 }
             };
+            (run.observed).note_call(&run.plan, &self.symbols, footprint.starts());
             let call = Call {
                 run,
                 footprint,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use cuda_graph_compiler::element::Kind;
+use cuda_graph_compiler::observe::Observed;
 use cuda_graph_compiler::rewrite::simplify_layouts;
 use cuda_graph_compiler::size::{Assumptions, Conditions, Fit, Size};
 use cuda_graph_compiler::specialize::{Gpu, Plan, Problem};
@@ -31,6 +32,7 @@ pub(super) enum Part {
 
 pub(super) struct Run {
     pub(super) plan: Plan,
+    pub(super) observed: Observed,
     pub(super) inputs: Vec<Span>,
     pub(super) outputs: Vec<Span>,
     /// The op of each of its products.
@@ -70,18 +72,19 @@ impl Scheme {
                 let (pure, assumptions) = *lifted;
                 (pure.inputs.iter().chain(&pure.outputs))
                     .for_each(|span| is_in_memory[span.base] = true);
-                let plan = Plan::new(&Problem {
+                let problem = Problem {
                     program: &simplify_layouts(&pure.program),
                     input_alignments: &pure.input_alignments,
                     outputs: &pure.destinations,
                     gpu,
                     assumptions: &assumptions,
-                });
+                };
                 let products = items[range]
                     .iter()
                     .filter(|item| matches!(item.work, Work::Product(_)));
                 Part::Run(Box::new(Run {
-                    plan,
+                    plan: Plan::new(&problem),
+                    observed: Observed::new(&pure.program, &problem),
                     inputs: pure.inputs,
                     outputs: pure.outputs,
                     products: products.map(|item| item.op).collect(),

@@ -14,6 +14,7 @@ pub mod evaluate;
 pub mod host;
 pub mod library;
 pub mod nvrtc;
+pub mod observe;
 pub mod plan;
 pub mod program;
 pub mod rewrite;

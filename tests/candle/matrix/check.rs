@@ -49,6 +49,11 @@ pub trait Check {
         load: impl Fn() -> Result<S>,
     ) -> Result<()>;
 
+    /// Does work on the device that a part needs, but that is not its own.
+    fn prepare<T>(&self, work: impl FnOnce() -> candle_core::Result<T>) -> Result<T> {
+        Ok(work()?)
+    }
+
     /// The type that the weights and inputs of a model in `dtype` are rounded to.
     fn precision(&self, dtype: DType) -> DType {
         dtype

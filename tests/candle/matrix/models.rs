@@ -45,8 +45,8 @@ pub fn bert(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
 }
 
 pub fn modernbert(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
-    let model =
-        modernbert::ModernBert::load(check.weights(dtype, device), &configs::small_modernbert())?;
+    let (weights, config) = (check.weights(dtype, device), configs::small_modernbert());
+    let model = check.prepare(|| modernbert::ModernBert::load(weights, &config))?;
     // The local mask is uploaded by every call, and at this length it is large.
     let shape = (1, if cfg!(feature = "cuda") { 128 } else { 24 });
     let inputs = |seed| {
@@ -63,7 +63,8 @@ pub fn t5(check: &impl Check, dtype: DType, device: &Device) -> Result<()> {
     let mut model = load()?;
     let encoder = check.graphed(device, text, |[ids]| model.encode(ids));
 
-    let encoded = &model.encode(&text(0)?[0])?;
+    let [ids] = text(0)?;
+    let encoded = &check.prepare(|| model.encode(&ids))?;
     // One token at a time, since the mask for several is always f32.
     let ids = &steps(|index| Ok(tokens(index as u64, (1, 1), VOCABULARY, device)?))?;
     let decoder = check.stepped(device, || {
@@ -77,10 +78,11 @@ pub fn whisper(check: &impl Check, dtype: DType, device: &Device) -> Result<()> 
     let config = configs::small_whisper();
     let load = || whisper::model::Whisper::load(&check.weights(dtype, device), config.clone());
     let audio = |seed| Ok([check.noise(seed, (1, config.num_mel_bins, 48), dtype, device)?]);
-    let mut model = load()?.encoder;
+    let mut model = check.prepare(load)?.encoder;
     let encoder = check.graphed(device, audio, |[mel]| model.forward(mel, true));
 
-    let encoded = &model.forward(&audio(0)?[0], true)?;
+    let [mel] = audio(0)?;
+    let encoded = &check.prepare(|| model.forward(&mel, true))?;
     let text = &tokens(0, (1, STEPS + 2), VOCABULARY, device)?;
     let decoder = check.stepped(device, || {
         let mut model = load()?.decoder;

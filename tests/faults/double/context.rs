@@ -62,12 +62,13 @@ entry_points! {
     fn cuDriverGetVersion(driver, version: &mut i32) { *version = driver.version }
     fn cuDeviceGet(_, device: &mut i32, ordinal: i32) { *device = ordinal }
     // An H100's, but of a revision that NVRTC does not know. It then gives PTX, which the double can read.
-    fn cuDeviceGetAttribute(_, value: &mut i32, which: Attribute, _: i32) {
+    fn cuDeviceGetAttribute(driver, value: &mut i32, which: Attribute, _: i32) {
         *value = match which {
             Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => 1,
+            Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR if driver.is_obsolete => 5,
             Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
- | Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 9,
- Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => 227 << 10,
+            | Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 9,
+            Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => 227 << 10,
             Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => 132,
             _ => 0,
         };

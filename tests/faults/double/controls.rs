@@ -12,6 +12,8 @@ pub const INJECTED: &std::ffi::CStr = c"injected failure";
 pub struct Controls {
     /// Sets the version, as `cuDriverGetVersion` encodes it.
     pub set_version: fn(i32),
+    /// Makes the device older than any that NVRTC compiles for, or as it was.
+    pub set_obsolete: fn(bool),
     /// Plans a fault at the call with this number, counted from one and from now.
     pub arm: fn(Fault, usize),
     /// Drops the plan, and names the call that it struck, if it was reached.

@@ -87,6 +87,7 @@ pub use self::controls::{Action, Controls, Entry, Fault, INJECTED, KernelCall, K
 #[unsafe(no_mangle)]
 static DRIVER_DOUBLE: Controls = Controls {
     set_version: |version| with(|driver| driver.version = version),
+    set_obsolete: |is_obsolete| with(|driver| driver.is_obsolete = is_obsolete),
     arm: |fault, call| with(|driver| driver.plan = Some((fault, call))),
     disarm: || {
         with(|driver| {
@@ -116,6 +117,7 @@ static DRIVER_DOUBLE: Controls = Controls {
 #[derive(Default)]
 struct Driver {
     version: i32,
+    is_obsolete: bool,
     /// The fault to come, and the number of calls until it does.
     plan: Option<(Fault, usize)>,
     struck: Option<&'static str>,
