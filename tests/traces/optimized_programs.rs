@@ -3,8 +3,6 @@
 //!
 //! `RANDOM_SEEDS=FIRST..END` plays those seeds instead of a test's own.
 
-use std::ops::Range;
-
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
 use cuda_graph_tests::seeds::chosen_seeds;
@@ -20,14 +18,15 @@ fn first_half() -> Result<()> {
 
 #[test]
 fn second_half() -> Result<()> {
-    isolated(|| check_all(23..46))
+    // The last has a `where_cond` of scalars, which is rare.
+    isolated(|| check_all((23..45).chain([298])))
 }
 
-fn check_all(seeds: Range<u64>) -> Result<()> {
+fn check_all(seeds: impl Iterator<Item = u64>) -> Result<()> {
     let (mut evaluator, device) = (Evaluator::new(), Device::new_cuda(0)?);
     let (weights, wide) = (Weights::new(&device)?, Weights::wide()?);
     let (mut failures, mut reuses) = (Vec::new(), 0);
-    for seed in chosen_seeds()?.unwrap_or(seeds) {
+    for seed in chosen_seeds()?.map_or_else(|| Vec::from_iter(seeds), Vec::from_iter) {
         let program = Program::generate(seed, &wide);
         let reference = Reference::new(&program, &wide)?;
         match check(&program, &weights, &reference, &device, &mut evaluator) {

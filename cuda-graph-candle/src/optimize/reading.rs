@@ -8,7 +8,7 @@ use std::ops::Range;
 use cuda_graph_compiler::element::Kind;
 use rustc_hash::FxHashMap;
 
-use crate::trace::{Kernel, Meaning, Op, Parameter, Product, word_at};
+use crate::trace::{Kernel, Meaning, Op, Operation, Parameter, Product, word_at};
 
 /// That of the widest load.
 const FULL_ALIGNMENT: u64 = 16;
@@ -294,8 +294,11 @@ impl Reading {
             let is_intact =
                 |base: &usize| self.addresses[*base] == address && !self.is_written[*base];
             let base = self.new_base_at(address).filter(is_intact)?;
-            let Op::Upload { bytes, .. } = &ops[self.structure.bases[base].upload?] else {
-                return None;
+            let bytes: &[u8] = match self.structure.bases[base].upload.map(|op| &ops[op]) {
+                Some(Op::Upload { bytes, .. }) => bytes,
+                // A scalar has no axes, and an empty upload is not traced.
+                None if matches!(meaning.operation, Operation::Where { .. }) => &[],
+                _ => return None,
             };
             for word in bytes.chunks_exact(8) {
                 item.layout.end = self.add_number(word_at(word).cast_signed(), true) + 1;
