@@ -37,17 +37,17 @@ macro_rules! matrix {
 // The kernels of each part: a whole call under `Graphed`, or the last step under `Stepper`.
 matrix! {
     bert: evaluated(bert, F32) == [15];
-    modernbert: evaluated(modernbert, F32) == [19];
+    modernbert: evaluated(modernbert, F32) == [17];
     t5: evaluated(t5, F32) == [18, 26];
     whisper: evaluated(whisper, F32) == [17, 24];
-    resnet: evaluated(resnet, F32) == [38];
+    resnet: evaluated(resnet, F32) == [35];
     vit: evaluated(vit, F32) == [17];
-    unet: evaluated(unet, F32) == [139];
+    unet: evaluated(unet, F32) == [121];
     llama: evaluated(llama, F32) == [20];
     llama_in_bf16: evaluated(llama, BF16) == [20];
     qwen3: evaluated(qwen3, F32) == [22];
     // Its products cannot be lifted.
-    quantized_llama: compiled(quantized_llama, Q4K) == [37];
+    quantized_llama: compiled(quantized_llama, Q4K) == [42];
     // It reads its routing to the host, to which the double gives zeros.
     mixtral: compiled(mixtral, F32) == [40];
 }
