@@ -24,6 +24,7 @@ use crate::memory::arena::{Chunk, Supply};
 use crate::memory::leases::Leases;
 use crate::memory::pins::WatchId;
 use crate::memory::registry::{Watch, any_is_freed};
+use crate::optimize::Usage;
 use crate::sync::lock;
 use crate::trace::{Op, Trace, Verdict};
 use crate::{Error, Result};
@@ -359,7 +360,7 @@ impl Runner {
             gpu,
         ) = (candidate, &self.gpu);
         let windows = evidence.binding.windows();
-        let optimized = self.optimize(&evidence.trace.ops, &mut piece, &windows);
+        let optimized = self.optimize(&evidence.trace.ops, &mut piece, Usage::Replayed(&windows));
         let (ops, captured_from, footprints) = match &optimized {
             Some(new) => (&new.ops, new.captured_from, &new.footprints[..]),
             None => (&evidence.trace.ops, piece.captured_from, &[][..]),

@@ -17,7 +17,6 @@ mod segment;
 mod step;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
@@ -41,6 +40,7 @@ use crate::memory::arena::Supply;
 use crate::memory::leases::Lease;
 use crate::memory::pools::Pools;
 use crate::memory::registry::Pin;
+use crate::optimize::Usage;
 use crate::sync::lock;
 use crate::trace::Op;
 use crate::{Error, MemoryUse, Optimization, Result, Target};
@@ -170,11 +170,11 @@ impl Runner {
     }
 
     /// [`Optimizer::optimize`], if the runner optimises.
-    fn optimize(&self, ops: &[Op], piece: &mut Piece, movable: &[Range<u64>]) -> Option<Optimized> {
+    fn optimize(&self, ops: &[Op], piece: &mut Piece, usage: Usage<'_>) -> Option<Optimized> {
         lock(&self.pieces)
             .optimizer
             .as_mut()?
-            .optimize(ops, piece, movable)
+            .optimize(ops, piece, usage)
     }
 
     pub(crate) fn set_budget(&self, bytes: usize) {

@@ -1,26 +1,24 @@
 //! Gives the planner its kernels, its workspace and cuBLAS, and keeps count of what it does.
 
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use crate::device::gpu::Gpu;
 use crate::device::kernels::Kernels;
 use crate::intercept::catalog::Catalog;
+use crate::intercept::neighbours::while_compiling;
 use crate::intercept::piece::{Piece, nodes_of};
 use crate::intercept::stop::Stop;
-use crate::optimize::{Fitted, Footprint, Planner, Rewritten};
+use crate::optimize::{Fitted, Footprint, Planner, Rewritten, Usage};
 use crate::sync::lock;
 use crate::trace::Op;
 use crate::{LeftAlone, Optimization};
 
-const UNPLANNED: &str = "the planner has failed, which is a fault in cuda-graph";
-
 pub(super) struct Optimizer {
     gpu: Arc<Gpu>,
     catalog: Arc<Mutex<Catalog>>,
-    /// After a failure to plan or compile it holds the reason, since another try would take as long.
+    /// The error says why nothing can be compiled.
     tools: Result<(Planner, Kernels), String>,
     pub(super) report: Optimization,
     /// Whether the report is of an earlier step. It stays while a graph only replays.
@@ -59,13 +57,13 @@ impl Optimizer {
         self.tools = Self::new(&self.gpu, &self.catalog).tools;
     }
 
-    /// `ops` are the piece's, which gains the workspace's chunk. Pointers into `movable` may be
-    /// changed later, if the footprints stay disjoint. With `None` the ops have to run as they are.
+    /// `ops` are the piece's, which gains the workspace's chunk. With `None` the ops have to run as
+    /// they are.
     pub(super) fn optimize(
         &mut self,
         ops: &[Op],
         piece: &mut Piece,
-        movable: &[Range<u64>],
+        usage: Usage<'_>,
     ) -> Option<Optimized> {
         if std::mem::take(&mut self.is_stale) {
             (self.report.ops, self.report.kernels, self.report.failure) = (0, 0, None);
@@ -73,8 +71,8 @@ impl Optimizer {
         }
         let (own, captured) = ops.split_at(piece.captured_from.unwrap_or(ops.len()));
         let rewritten = self
-            .fit(own, movable)
-            .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece, movable)?, fitted)));
+            .fit(own, ops, usage)
+            .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece, usage.movable())?, fitted)));
         self.report.ops += count(ops);
         match rewritten {
             Ok((mut new, fitted)) => {
@@ -104,22 +102,19 @@ impl Optimizer {
         }
     }
 
-    fn fit(&mut self, ops: &[Op], movable: &[Range<u64>]) -> Result<Fitted, String> {
+    /// Only the `own` of the `waiting` ops are to be optimised.
+    fn fit(&mut self, own: &[Op], waiting: &[Op], usage: Usage<'_>) -> Result<Fitted, String> {
         let (planner, kernels) = self.tools.as_mut().map_err(|failure| failure.clone())?;
         let (start, plans, compiled) = (Instant::now(), planner.plans(), kernels.compiled);
-        // This runs inside a hook, where a panic would end the process.
-        let fit =
-            AssertUnwindSafe(|| planner.fit(ops, movable, &mut |sources| kernels.load(sources)));
-        let fitted = catch_unwind(fit).unwrap_or_else(|_| Err(UNPLANNED.into()));
+        let fitted = planner.fit(own, usage, &mut |sources| {
+            while_compiling(waiting, || kernels.load(sources))
+        });
         if planner.plans() > plans {
             self.report.plans += planner.plans() - plans;
             self.report.compiled += kernels.compiled - compiled;
             self.report.compile_time += start.elapsed();
         }
-        fitted.inspect_err(|failure| {
-            tracing::warn!(failure, "steps run unoptimised");
-            self.tools = Err(failure.clone());
-        })
+        fitted
     }
 
     fn rewrite(

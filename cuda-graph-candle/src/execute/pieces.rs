@@ -20,6 +20,7 @@ use crate::intercept::catalog::Catalog;
 use crate::intercept::forward;
 use crate::intercept::piece::{self, Launcher, Piece};
 use crate::intercept::stop::Stop;
+use crate::optimize::Usage;
 use crate::sync::lock;
 use crate::trace::{Kernel, Op};
 
@@ -210,7 +211,7 @@ impl Pieces {
             return true;
         };
         let ops = mem::take(&mut piece.ops);
-        let Some(optimized) = optimizer.optimize(&ops, piece, &[]) else {
+        let Some(optimized) = optimizer.optimize(&ops, piece, Usage::Once) else {
             piece.ops = ops;
             return (lock(&self.catalog).expand_all(&mut piece.ops, &self.gpu)).unwrap_or(false);
         };

@@ -19,6 +19,7 @@ use crate::intercept::stop::Stop;
 use crate::intercept::tracer::{Purpose, zero_survivors};
 use crate::memory::pins::Thing;
 use crate::memory::registry::{Watch, any_is_freed};
+use crate::optimize::Usage;
 use crate::trace::{Kernel, Op, Trace};
 use crate::{Error, Result};
 
@@ -96,7 +97,9 @@ impl Runner {
         if has_left_tensors && any_is_freed(&pins) {
             return Err(Error::ReplacesState);
         }
-        let optimized = self.optimize(&trace.ops, &mut piece, &[]);
+        let optimized = self.optimize(&trace.ops, &mut piece, Usage::Replayed(&[]));
+        // A segment needs some work, even if nothing looks at its results.
+        let optimized = optimized.filter(|new| new.ops.iter().any(Op::is_work));
         let (ops, captured_from) = (optimized.as_ref())
             .map_or((&trace.ops, piece.captured_from), |new| {
                 (&new.ops, new.captured_from)

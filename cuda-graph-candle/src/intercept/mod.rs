@@ -17,7 +17,7 @@ mod frees;
 mod gate;
 pub mod hooks;
 mod modules;
-mod neighbours;
+pub(crate) mod neighbours;
 pub(crate) mod net;
 pub(crate) mod piece;
 pub(crate) mod process;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::piece::{self, Piece};
@@ -15,6 +16,7 @@ use crate::memory::arena::Chunk;
 use crate::memory::pins::WatchId;
 use crate::memory::registry::Pin;
 use crate::sync::lock;
+use crate::trace::{Addresses, Op};
 use crate::{Error, Result};
 
 /// Shows its argument the addresses that a call is given.
@@ -37,6 +39,14 @@ pub(super) struct OpenStep {
     pub(super) can_run: bool,
     /// Its owner holds the lock for the length of each hook.
     pub(super) pending: Mutex<Pending>,
+    pub(super) owner: ThreadId,
+    /// Set while its owner compiles, which takes long but waits for no other thread.
+    pub(super) compiling: Mutex<Option<Compiling>>,
+}
+
+pub(super) struct Compiling {
+    /// All that the waiting ops use, if they show it.
+    used: Option<Addresses>,
 }
 
 /// The tensors that a step has changed in place.
@@ -173,8 +183,8 @@ impl OpenStep {
     /// Returns false if some are in the net, and the owner does not take them out in time.
     pub(super) fn run_pending(&self) -> bool {
         self.is_shared.store(true, Ordering::Release);
-        let started = Instant::now();
-        while self.can_run && started.elapsed() < gate::PATIENCE {
+        let mut waited = Duration::ZERO;
+        while self.can_run && waited < gate::PATIENCE {
             let mut pending = lock(&self.pending);
             if pending.is_complete() {
                 let issued = self.issue(&mut pending.piece);
@@ -183,7 +193,11 @@ impl OpenStep {
                     .is_ok();
             }
             drop(pending);
-            std::thread::sleep(Duration::from_micros(100));
+            let started = Instant::now();
+            thread::sleep(Duration::from_micros(100));
+            if lock(&self.compiling).is_none() {
+                waited += started.elapsed();
+            }
         }
         false
     }
@@ -203,11 +217,36 @@ impl OpenStep {
     }
 }
 
+/// Tells other threads that this one's step, whose waiting ops are `ops`, is busy with `compile`.
+pub(crate) fn while_compiling<R>(ops: &[Op], compile: impl FnOnce() -> R) -> R {
+    struct Busy(Vec<Arc<OpenStep>>);
+
+    impl Drop for Busy {
+        fn drop(&mut self) {
+            self.0.iter().for_each(|step| *lock(&step.compiling) = None);
+        }
+    }
+
+    let busy = Busy(others(None, |step| step.owner == thread::current().id()));
+    let is_plain = !ops.iter().any(|op| matches!(op, Op::Foreign(_)));
+    for step in &busy.0 {
+        let used = is_plain.then(|| Addresses::of(ops));
+        *lock(&step.compiling) = Some(Compiling { used });
+    }
+    compile()
+}
+
 /// Stops holding freed memory for the steps that have not used it. One that is busy keeps it, but
 /// will soon end its piece.
 pub(super) fn excuse(pin: &Arc<Pin>, own: Option<WatchId>) {
     let range = pin.range();
     for step in others(own, |_| true) {
+        if let Some(Compiling { used: Some(used) }) = &*lock(&step.compiling) {
+            if used.within(&range).is_empty() {
+                TABLE.excuse(step.watch, pin);
+            }
+            continue;
+        }
         let Ok(pending) = step.pending.try_lock() else {
             continue;
         };

@@ -441,6 +441,8 @@ impl Recorder {
             is_shared: false.into(),
             can_run: matches!(purpose, Purpose::Pieces | Purpose::Replay),
             pending: Mutex::new(pending),
+            owner: std::thread::current().id(),
+            compiling: Mutex::default(),
         };
         STATE.set(Some(Box::new(State {
             tracer: Some(Tracer::new(tools, pools, purpose, watch, || {

@@ -1,22 +1,27 @@
 //! Keeps schemes, and makes a more general one when a piece's numbers fit none.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use cuda_graph_compiler::size::Fit;
 use cuda_graph_compiler::specialize::Gpu;
 use rustc_hash::FxHashMap;
 
 use super::footprint::Footprint;
+use super::history::History;
 use super::reading::{Reading, Structure};
 use super::scheme::Scheme;
-use super::{Compile, Fitted};
+use super::{Compile, Fitted, Usage};
 use crate::trace::Function;
 
 /// Beyond this many, those that the latest steps have not used are dropped.
 const SCHEMES: usize = 256;
 const RECENT_STEPS: u64 = 8;
-/// How many calls a scheme is generalised from.
-const HISTORY: usize = 8;
+/// So many steps may plan, and after that ever fewer. A plan takes as long as a hundred steps.
+const PLANNING_STEPS: u64 = 16;
+
+const UNSETTLED: &str =
+    "the step has needed too many plans, so its shapes or its ops keep changing";
+const UNPLANNED: &str = "the planner has failed, which is a fault in cuda-graph";
 
 pub(super) struct Compiled {
     pub(super) scheme: Scheme,
@@ -29,15 +34,18 @@ pub(super) struct Cache {
     entries: FxHashMap<Structure, Entry>,
     step: u64,
     pub(super) plans: u64,
+    /// How many steps have planned, and the last that has.
+    planning_steps: u64,
+    planning_step: Option<u64>,
+    /// Why a scheme could not be made. Another try would take as long, so there is none.
+    failure: Option<String>,
 }
 
-#[derive(Default)]
 struct Entry {
     /// The oldest come first, since they have the most sizes compiled in. Each with its latest step.
     schemes: Vec<(Arc<Compiled>, u64)>,
-    /// For each time that a step has this structure: the numbers that it first had there, and those
-    /// that then fitted no scheme. Layers that differ in size thus keep their own kernels.
-    histories: Vec<Vec<Vec<i64>>>,
+    /// One for each time that a step has this structure, so that layers of other sizes keep their own kernels.
+    histories: Vec<History>,
     step: u64,
     seen_in_step: usize,
 }
@@ -50,40 +58,45 @@ impl Cache {
     pub(super) fn fit(
         &mut self,
         reading: &Reading,
+        usage: Usage<'_>,
         gpu: Gpu,
         compile: &mut Compile<'_>,
     ) -> Result<Fitted, String> {
-        let entry = match self.entries.get_mut(&reading.structure) {
-            Some(entry) => entry,
-            None => self.entries.entry(reading.structure.clone()).or_default(),
-        };
-        if std::mem::replace(&mut entry.step, self.step) != self.step {
-            entry.seen_in_step = 0;
+        if let Some(fitted) = (self.entries.get_mut(&reading.structure))
+            .and_then(|entry| entry.find(reading, self.step))
+        {
+            return Ok(fitted);
         }
-        if entry.histories.len() == entry.seen_in_step {
-            entry.histories.push(vec![reading.numbers.clone()]);
-        }
-        let history = &mut entry.histories[entry.seen_in_step];
-        entry.seen_in_step += 1;
-        for (compiled, step) in &mut entry.schemes {
-            if let Some(fitted) = Fitted::new(compiled, reading) {
-                *step = self.step;
-                return Ok(fitted);
+        self.failure.clone().map_or(Ok(()), Err)?;
+        if matches!(usage, Usage::Once) && self.planning_step != Some(self.step) {
+            if self.planning_steps >= PLANNING_STEPS + self.step.isqrt() {
+                return Err(UNSETTLED.into());
             }
+            (self.planning_steps, self.planning_step) = (self.planning_steps + 1, Some(self.step));
         }
 
         let _span = tracing::debug_span!("plan", items = reading.structure.items.len()).entered();
-        history.retain(|numbers| *numbers != reading.numbers);
-        if history.len() == HISTORY {
-            history.remove(HISTORY / 2);
-        }
-        history.push(reading.numbers.clone());
-        let calls = Vec::from_iter(history.iter().rev().map(Vec::as_slice));
-        let fit = Fit::of(&calls, |number| reading.structure.is_size[number]);
-        let compiled = Arc::new(Compiled::new(Scheme::new(reading, fit, gpu), compile)?);
-        let fitted = Fitted::new(&compiled, reading)
-            .ok_or("a plan does not fit the call that it was made for")?;
-        entry.schemes.push((compiled, self.step));
+        let entry = self
+            .entries
+            .entry(reading.structure.clone())
+            .or_insert_with(|| Entry {
+                schemes: Vec::new(),
+                histories: vec![History::new(reading)],
+                step: self.step,
+                seen_in_step: 1,
+            });
+        let guess = entry.histories[entry.seen_in_step - 1].guess_after(reading);
+        let make = || {
+            let compiled = Arc::new(Compiled::new(Scheme::new(reading, guess, gpu), compile)?);
+            Fitted::new(&compiled, reading).ok_or_else(|| UNPLANNED.to_owned())
+        };
+        // This runs inside a hook, where a panic would end the process.
+        let made = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| Err(UNPLANNED.into()));
+        let fitted = made.inspect_err(|failure| {
+            tracing::warn!(failure, "no more steps are optimised");
+            self.failure = Some(failure.clone());
+        })?;
+        entry.schemes.push((fitted.compiled.clone(), self.step));
         self.plans += 1;
         self.trim();
         Ok(fitted)
@@ -107,6 +120,22 @@ impl Cache {
     }
 }
 
+impl Entry {
+    /// Also counts the piece, which is one of `step`.
+    fn find(&mut self, reading: &Reading, step: u64) -> Option<Fitted> {
+        if std::mem::replace(&mut self.step, step) != step {
+            self.seen_in_step = 0;
+        }
+        self.seen_in_step += 1;
+        if self.histories.len() < self.seen_in_step {
+            self.histories.push(History::new(reading));
+        }
+        self.schemes.iter_mut().find_map(|(compiled, latest)| {
+            Fitted::new(compiled, reading).inspect(|_| *latest = step)
+        })
+    }
+}
+
 impl Compiled {
     fn new(scheme: Scheme, compile: &mut Compile<'_>) -> Result<Self, String> {
         let sources = Vec::from_iter(
@@ -126,9 +155,10 @@ impl Compiled {
 
 impl Fitted {
     fn new(compiled: &Arc<Compiled>, reading: &Reading) -> Option<Self> {
-        let (scheme, mut symbols) = (&compiled.scheme, Vec::new());
-        scheme.fit.read_symbols(&reading.numbers, &mut symbols);
+        let scheme = &compiled.scheme;
+        let symbols = scheme.fit.symbols(&reading.numbers);
         if !scheme.runs().all(|run| run.conditions.hold_at(&symbols))
+            || (scheme.alignments.iter().zip(&reading.alignments)).any(|(needed, now)| now < needed)
             || !scheme.fit.explains(&reading.numbers, &symbols)
         {
             return None;

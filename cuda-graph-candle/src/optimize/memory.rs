@@ -17,6 +17,9 @@ pub(super) const TOO_LARGE: &str = "it works on no elements, or on more than 2^3
 pub(super) const UNUSUAL: &str = "its arguments are not of the form that candle gives them";
 const OVERLAPS: &str = "it overwrites what it reads";
 
+/// Every element of a concatenation costs a test for each part.
+const MOST_PARTS: usize = 32;
+
 /// The error says why the item cannot join the program.
 pub(super) type Lifted<T> = Result<T, &'static str>;
 
@@ -24,6 +27,7 @@ pub(super) type Lifted<T> = Result<T, &'static str>;
 pub(super) struct Facts<'a> {
     pub(super) reading: &'a Reading,
     pub(super) sizes: &'a [Size],
+    pub(super) alignments: &'a [u8],
     /// For each base, the first and the last item that point into it.
     pub(super) uses: Vec<Option<[usize; 2]>>,
     /// For each base, the type of its elements if any item shows that.
@@ -338,7 +342,10 @@ impl<'a> Memory<'a> {
             (a, b) => a == b,
         };
         let end = &old.offset + &old.width * old.kind.bytes() as i64;
-        old.kind == new.kind && self.are_equal(&end, &new.offset) && have_same_rows()
+        old.parts.len() < MOST_PARTS
+            && old.kind == new.kind
+            && self.are_equal(&end, &new.offset)
+            && have_same_rows()
     }
 
     /// Whether anything after the run may look at what the current item writes into `base`.
@@ -350,7 +357,7 @@ impl<'a> Memory<'a> {
     }
 
     fn alignment(&self, span: &Span, kind: Kind) -> usize {
-        let of_base = i64::from(self.facts.reading.structure.bases[span.base].alignment);
+        let of_base = i64::from(self.facts.alignments[span.base]);
         (1 << (of_base | span.offset.factor()).trailing_zeros()).max(kind.bytes())
     }
 

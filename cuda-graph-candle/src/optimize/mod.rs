@@ -6,6 +6,7 @@
 
 mod cache;
 mod footprint;
+mod history;
 mod lift;
 mod memory;
 mod reading;
@@ -26,6 +27,23 @@ use crate::trace::{Attributes, Function, Kernel, Op};
 /// Makes a function of each source, which comes with its shared memory, or says why it cannot.
 pub(crate) type Compile<'a> =
     dyn FnMut(&[(&Source, u32)]) -> Result<Vec<Arc<Function>>, String> + 'a;
+
+/// What becomes of the new ops.
+#[derive(Clone, Copy)]
+pub(crate) enum Usage<'a> {
+    Once,
+    /// Pointers into this memory may be moved, as long as the footprints stay disjoint.
+    Replayed(&'a [Range<u64>]),
+}
+
+impl<'a> Usage<'a> {
+    pub(crate) fn movable(self) -> &'a [Range<u64>] {
+        match self {
+            Self::Once => &[],
+            Self::Replayed(movable) => movable,
+        }
+    }
+}
 
 pub(crate) struct Planner {
     gpu: Gpu,
@@ -65,15 +83,15 @@ impl Planner {
         self.cache.plans
     }
 
-    /// `movable` is the memory whose pointers may later be moved to other memory.
+    /// The error says why the ops have to run as they are.
     pub(crate) fn fit(
         &mut self,
         ops: &[Op],
-        movable: &[Range<u64>],
+        usage: Usage<'_>,
         compile: &mut Compile<'_>,
     ) -> Result<Fitted, String> {
-        self.reading.read(ops, movable);
-        self.cache.fit(&self.reading, self.gpu, compile)
+        self.reading.read(ops, usage.movable());
+        self.cache.fit(&self.reading, usage, self.gpu, compile)
     }
 }
 

@@ -55,7 +55,6 @@ pub(super) struct Base {
     pub(super) is_new: bool,
     /// It may be read after the piece, or in a way that the trace does not show.
     pub(super) escapes: bool,
-    pub(super) alignment: u8,
     /// The op that has given it its first contents, and that can come before all others.
     pub(super) upload: Option<usize>,
     /// The length of those, and which number they are, if they are a scalar that never changes.
@@ -87,6 +86,7 @@ pub(super) struct Reading {
     pub(super) numbers: Vec<i64>,
     /// Where each base is.
     pub(super) addresses: Vec<u64>,
+    pub(super) alignments: Vec<u8>,
     /// The new blocks that are allocated, by address, each with its base.
     live: Vec<(Range<u64>, usize)>,
     older: FxHashMap<u64, usize>,
@@ -123,7 +123,7 @@ impl Reading {
                 .iter()
                 .any(|range| range.contains(&self.addresses[number]))
             {
-                base.alignment = 1;
+                self.alignments[number] = 1;
             }
             if self.is_written[number] {
                 base.scalar = None;
@@ -138,6 +138,7 @@ impl Reading {
         self.structure.is_size.clear();
         self.numbers.clear();
         self.addresses.clear();
+        self.alignments.clear();
         self.live.clear();
         self.older.clear();
         self.is_written.clear();
@@ -146,10 +147,11 @@ impl Reading {
     fn add_base(&mut self, address: u64, is_new: bool) -> usize {
         self.structure.bases.push(Base {
             is_new,
-            alignment: 1 << (address | FULL_ALIGNMENT).trailing_zeros(),
             ..Base::default()
         });
         self.addresses.push(address);
+        self.alignments
+            .push(1 << (address | FULL_ALIGNMENT).trailing_zeros());
         self.is_written.push(false);
         self.addresses.len() - 1
     }
@@ -168,6 +170,7 @@ impl Reading {
     fn let_escape(&mut self, address: u64) {
         if let Some(base) = self.new_base_at(address) {
             self.structure.bases[base].escapes = true;
+            self.is_written[base] = true;
         }
     }
 

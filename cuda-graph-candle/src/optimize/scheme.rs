@@ -5,9 +5,10 @@ use std::ops::Range;
 use cuda_graph_compiler::element::Kind;
 use cuda_graph_compiler::observe::Observed;
 use cuda_graph_compiler::rewrite::simplify_layouts;
-use cuda_graph_compiler::size::{Assumptions, Conditions, Fit, Size};
+use cuda_graph_compiler::size::{Assumptions, Conditions, Fit};
 use cuda_graph_compiler::specialize::{Gpu, Plan, Problem};
 
+use super::history::Guess;
 use super::lift::lift;
 use super::memory::{Facts, Memory, Pure, Span};
 use super::reading::{Reading, Structure, Work};
@@ -20,6 +21,8 @@ const ALONE: &str = "nothing around it can be fused with it";
 /// How to run the pieces of one structure, for the numbers that it fits.
 pub(super) struct Scheme {
     pub(super) fit: Fit,
+    /// The least that each base may have.
+    pub(super) alignments: Vec<u8>,
     /// The ops that come before all parts.
     pub(super) uploads: Vec<usize>,
     pub(super) parts: Vec<Part>,
@@ -41,13 +44,13 @@ pub(super) struct Run {
 }
 
 /// Items that have been lifted together, or one that cannot be.
-pub(super) enum Stretch {
+enum Stretch {
     Pure(Range<usize>, Box<(Pure, Assumptions)>),
     LeftAlone(usize, &'static str),
 }
 
 impl Scheme {
-    pub(super) fn new(reading: &Reading, fit: Fit, gpu: Gpu) -> Self {
+    pub(super) fn new(reading: &Reading, guess: Guess, gpu: Gpu) -> Self {
         let Structure {
             items,
             bases,
@@ -69,7 +72,8 @@ impl Scheme {
                 }
             }
             Stretch::Pure(range, lifted) => {
-                let (pure, assumptions) = *lifted;
+                let (pure, mut assumptions) = *lifted;
+                assumptions.also_serve(&guess.others);
                 (pure.inputs.iter().chain(&pure.outputs))
                     .for_each(|span| is_in_memory[span.base] = true);
                 let problem = Problem {
@@ -92,14 +96,15 @@ impl Scheme {
                 }))
             }
         };
-        let parts = stretches(reading, &fit).into_iter().map(part).collect();
+        let parts = stretches(reading, &guess).into_iter().map(part).collect();
         let needed = bases
             .iter()
             .zip(is_in_memory)
             .filter(|(_, is_needed)| *is_needed);
         let uploads = needed.filter_map(|(base, _)| base.upload).collect();
         Self {
-            fit,
+            fit: guess.fit,
+            alignments: guess.alignments,
             uploads,
             parts,
         }
@@ -113,10 +118,9 @@ impl Scheme {
     }
 }
 
-pub(super) fn stretches(reading: &Reading, fit: &Fit) -> Vec<Stretch> {
-    let (items, facts) = (&reading.structure.items, &Facts::new(reading, &fit.sizes));
-    let mut symbols = Vec::new();
-    fit.read_symbols(&reading.numbers, &mut symbols);
+fn stretches(reading: &Reading, guess: &Guess) -> Vec<Stretch> {
+    let (items, facts) = (&reading.structure.items, &Facts::new(reading, guess));
+    let symbols = guess.fit.symbols(&reading.numbers);
     let (mut stretches, mut start) = (Vec::new(), 0);
     while start < items.len() {
         let known = items[start..]
@@ -152,7 +156,7 @@ pub(super) fn stretches(reading: &Reading, fit: &Fit) -> Vec<Stretch> {
 }
 
 impl<'a> Facts<'a> {
-    fn new(reading: &'a Reading, sizes: &'a [Size]) -> Self {
+    fn new(reading: &'a Reading, guess: &'a Guess) -> Self {
         let Structure {
             items,
             bases,
@@ -177,7 +181,8 @@ impl<'a> Facts<'a> {
         }
         Self {
             reading,
-            sizes,
+            sizes: &guess.fit.sizes,
+            alignments: &guess.alignments,
             uses,
             kinds,
         }

@@ -58,11 +58,7 @@ impl Trace {
 
     /// All that could be a pointer in it.
     pub(crate) fn addresses(&self) -> Addresses {
-        let mut words = Vec::new();
-        (self.ops.iter()).for_each(|op| op.visit_words(&mut |word| words.push(word)));
-        words.sort_unstable();
-        words.dedup();
-        Addresses(words)
+        Addresses::of(&self.ops)
     }
 }
 
@@ -71,6 +67,15 @@ impl Trace {
 pub(crate) struct Addresses(Vec<u64>);
 
 impl Addresses {
+    pub(crate) fn of(ops: &[Op]) -> Self {
+        let mut words = Vec::new();
+        ops.iter()
+            .for_each(|op| op.visit_words(&mut |word| words.push(word)));
+        words.sort_unstable();
+        words.dedup();
+        Self(words)
+    }
+
     pub(crate) fn within(&self, range: &Range<u64>) -> &[u64] {
         let position = |address| self.0.partition_point(|&word| word < address);
         &self.0[position(range.start)..position(range.end.max(range.start))]

@@ -62,9 +62,12 @@ impl Fit {
     }
 
     /// What the symbols would be in a call with `numbers`.
-    pub fn read_symbols(&self, numbers: &[i64], symbols: &mut Vec<i64>) {
-        symbols.clear();
-        symbols.extend((self.sources.iter()).map(|&(place, factor)| numbers[place] / factor));
+    pub fn symbols(&self, numbers: &[i64]) -> Vec<i64> {
+        Vec::from_iter(
+            self.sources
+                .iter()
+                .map(|&(place, factor)| numbers[place] / factor),
+        )
     }
 
     pub fn explains(&self, numbers: &[i64], symbols: &[i64]) -> bool {
@@ -113,9 +116,7 @@ mod tests {
     fn predicts(call: impl Fn(i64) -> Vec<i64>, seen: &[i64], next: i64) -> bool {
         let calls = Vec::from_iter(seen.iter().map(|&step| call(step)));
         let fit = Fit::of(&Vec::from_iter(calls.iter().map(Vec::as_slice)), |_| true);
-        let mut symbols = Vec::new();
-        fit.read_symbols(&call(next), &mut symbols);
-        fit.explains(&call(next), &symbols)
+        fit.explains(&call(next), &fit.symbols(&call(next)))
     }
 
     #[test]

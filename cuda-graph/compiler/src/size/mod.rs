@@ -192,6 +192,8 @@ impl fmt::Debug for Size {
 #[derive(Debug, Default)]
 pub struct Assumptions {
     symbols: Vec<i64>,
+    /// Those of other calls, for which all has to hold too.
+    others: Vec<Vec<i64>>,
     never_negative: RefCell<BTreeSet<Size>>,
 }
 
@@ -199,8 +201,20 @@ impl Assumptions {
     pub fn new(symbols: Vec<i64>) -> Self {
         Self {
             symbols,
-            never_negative: RefCell::default(),
+            ..Self::default()
         }
+    }
+
+    /// From now on it assumes nothing that would rule out these calls.
+    pub fn also_serve(&mut self, others: &[Vec<i64>]) {
+        self.others = others.into();
+    }
+
+    fn values<'a>(&'a self, size: &'a Size) -> impl Iterator<Item = i64> {
+        self.others
+            .iter()
+            .chain([&self.symbols])
+            .map(|symbols| size.at(symbols))
     }
 
     /// The value in this call. It assumes nothing, so only speed may depend on it.
@@ -211,7 +225,7 @@ impl Assumptions {
     /// Whether `low <= high`. A yes is assumed for later calls. A no means nothing.
     pub fn at_most(&self, low: impl Into<Size>, high: impl Into<Size>) -> bool {
         let room = high.into() - low;
-        let holds = self.estimate(&room) >= 0;
+        let holds = self.values(&room).all(|room| room >= 0);
         if holds && room.known().is_none() {
             self.never_negative.borrow_mut().insert(room);
         }
@@ -222,14 +236,14 @@ impl Assumptions {
     pub fn bound(&self, size: &Size, least: i64) -> i64 {
         size.known().unwrap_or_else(|| {
             let bound = self
-                .estimate(size)
-                .max(least)
+                .values(size)
+                .fold(least, i64::max)
                 .cast_unsigned()
                 .next_power_of_two();
             let bound = bound.cast_signed();
             self.at_most(size, bound);
             // A plan for much larger sizes would be right, but slow.
-            if bound > least {
+            if bound > least && self.others.is_empty() {
                 self.at_most(bound / 2 + 1, size);
             }
             bound

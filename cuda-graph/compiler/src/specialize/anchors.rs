@@ -196,10 +196,13 @@ impl Anchors {
             Op::Map(..) | Op::Reshape(_) => inherited.cloned(),
             _ => inherited.and_then(|place| graph.permuted(value, place)),
         };
-        place.or(whole).filter(|place| {
-            let mut reads = graph.reads(value, place).into_iter();
-            reads.all(|read| self.is_local(graph, read.value, &read.index, home, &mut 64))
-        })
+        place
+            .or(whole)
+            .filter(|place| !place.is_tangled())
+            .filter(|place| {
+                let mut reads = graph.reads(value, place).into_iter();
+                reads.all(|read| self.is_local(graph, read.value, &read.index, home, &mut 64))
+            })
     }
 
     /// Whether a thread of `kernel` can have the element at `index`. It looks at up to `fuel` values.
@@ -216,6 +219,9 @@ impl Anchors {
         }
         if let Some(place) = &self.places[value.0] {
             return place == index;
+        }
+        if index.is_tangled() {
+            return false;
         }
         *fuel = fuel.saturating_sub(1);
         let mut reads = graph.reads(value, index).into_iter();

@@ -163,7 +163,7 @@ fn between(graph: &Graph<'_>, scores: Value, dot: Value) -> Option<BTreeSet<Valu
             continue;
         }
         match graph.program[value].op {
-            _ if seen.len() > 2 * MAX_INNER => return None,
+            _ if seen.len() > 2 * MAX_INNER || index.is_tangled() => return None,
             Op::Dot(_) if value == scores && index == score => {}
             Op::Reduce { .. } if graph.rows(value) == rows && index == row => {
                 open.push((graph.operands(value)[0], score.clone()));

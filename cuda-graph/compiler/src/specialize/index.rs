@@ -9,6 +9,8 @@ use std::rc::Rc;
 
 use crate::size::{Assumptions, Size, gcd};
 
+const MAX_DEPTH: usize = 4;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Base {
     Variable(Rc<str>),
@@ -108,6 +110,19 @@ impl Index {
         })
     }
 
+    /// Whether it is too deep to build on. Each sum that cannot be taken apart doubles the work of
+    /// comparing it.
+    pub(super) fn is_tangled(&self) -> bool {
+        self.is_deeper_than(MAX_DEPTH)
+    }
+
+    fn is_deeper_than(&self, depth: usize) -> bool {
+        self.terms.iter().any(|(digit, _)| match &digit.base {
+            Base::Sum(sum) => depth == 0 || sum.is_deeper_than(depth - 1),
+            _ => false,
+        })
+    }
+
     /// The largest number that divides all of it but the constant.
     pub(super) fn step(&self) -> i64 {
         let factors = self
@@ -131,24 +146,26 @@ impl Index {
         )
     }
 
-    /// Its least and its greatest value.
-    fn range(&self, assumptions: &Assumptions) -> (Size, Size) {
+    /// Its least and its greatest value, unless a term changes its sign between calls.
+    fn range(&self, assumptions: &Assumptions) -> Option<(Size, Size)> {
         let (mut least, mut greatest) = (self.offset.clone(), self.offset.clone());
         for (digit, coefficient) in &self.terms {
             let reach = (&digit.extent - 1) * coefficient;
             if assumptions.at_most(0, &reach) {
                 greatest = greatest + reach;
-            } else {
-                assumptions.at_most(&reach, 0);
+            } else if assumptions.at_most(&reach, 0) {
                 least = least + reach;
+            } else {
+                return None;
             }
         }
-        (least, greatest)
+        Some((least, greatest))
     }
 
     fn is_below(&self, limit: &Size, assumptions: &Assumptions) -> bool {
-        let (least, greatest) = self.range(assumptions);
-        assumptions.at_most(0, least) && assumptions.at_most(greatest + 1, limit)
+        self.range(assumptions).is_some_and(|(least, greatest)| {
+            assumptions.at_most(0, least) && assumptions.at_most(greatest + 1, limit)
+        })
     }
 
     /// The row and the column of this place in a matrix of that shape.
@@ -228,8 +245,10 @@ impl Index {
         let units = limit.over(factor).expect("the factor divides the limit");
         let inside =
             (Self::of(Base::Sum(whole.clone().into()), &units) * &factor.into()).plus(rest);
-        let (least, greatest) = self.range(assumptions);
-        match assumptions.at_most(limit, least) || assumptions.at_most(greatest, -1) {
+        let is_outside = |(least, greatest)| {
+            assumptions.at_most(limit, least) || assumptions.at_most(greatest, -1)
+        };
+        match self.range(assumptions).is_some_and(is_outside) {
             true => (Presence::Never, inside),
             false => (Presence::Below(whole, units), inside),
         }

@@ -141,10 +141,9 @@ impl Pass<'_> {
         if uses.is_empty() || graph.operands(value).is_empty() {
             return true;
         }
-        if uses
-            .iter()
-            .any(|read| self.kernels()[read.kernel].size >= MAX_KERNEL_SIZE)
-        {
+        if uses.iter().any(|read| {
+            self.kernels()[read.kernel].size >= MAX_KERNEL_SIZE || read.index.is_tangled()
+        }) {
             return false;
         }
         if graph.is_view(value) {

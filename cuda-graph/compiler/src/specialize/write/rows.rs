@@ -7,11 +7,13 @@ use super::super::index::Index;
 use super::element::Scope;
 use super::{Part, Writer, blocks_for};
 use crate::emit::{THREADS, reducer};
-use crate::program::{Op, Value};
+use crate::program::{Op, Reduction, Value};
 use crate::size::Size;
 
 /// The most elements that a thread keeps.
 const KEPT: i64 = 32;
+/// A thread adds more chunks than this in groups, or its rounding error would outgrow candle's.
+const SUMMED_IN_TURN: i64 = 8;
 /// With more threads than this for each multiprocessor, each takes more elements.
 const FULL: i64 = 1024;
 
@@ -97,7 +99,7 @@ impl Writer<'_, '_> {
             ),
             false => format!(
                 "#pragma unroll 4\nfor (u32 chunk = team.member; chunk < {chunks}; chunk += {team}) {{\n\
-                 const bool is_real = true;\n"
+                 const bool is_real = true;\nconst u32 slot = chunk / {team};\n"
             ),
         };
         let looped = |text: String| {
@@ -143,10 +145,22 @@ impl Writer<'_, '_> {
                 }
                 self.signature.operations.mention(&reduction);
                 text += &format!("auto {total} = {reducer}::identity();\n");
-                self.body.line(&format!(
-                    "if (is_real) {total} = {reducer}::join({total}, {});",
-                    terms[0]
-                ));
+                let join =
+                    |sum: &str, term: &str| format!("{sum} = {reducer}::join({sum}, {term});");
+                if slots > SUMMED_IN_TURN && matches!(reduction, Reduction::Sum | Reduction::Mean) {
+                    let part = self.signature.variable();
+                    let flush =
+                        format!("{}\n{part} = {reducer}::identity();\n", join(&total, &part));
+                    text += &format!("auto {part} = {total};\n");
+                    self.body.line(&format!(
+                        "if (is_real) {}\nif ((slot + 1) % {SUMMED_IN_TURN} == 0) {{\n{flush}}}",
+                        join(&part, &terms[0])
+                    ));
+                    joins += &flush;
+                } else {
+                    self.body
+                        .line(&format!("if (is_real) {}", join(&total, &terms[0])));
+                }
                 joins += &format!(
                     "{total} = {reducer}::finish(team.join<{reducer}>({total}), {});\n",
                     self.signature.size(len)
