@@ -19,6 +19,9 @@
 //! # Ok(()) }
 //! ```
 //!
+//! Start with [the guide](guide::candle). Others cover [serving](guide::serving),
+//! [training](guide::training) and [generating text in one launch](guide::decode).
+//!
 //! # Scope
 //!
 //! [`Stepper`] is right for any step. [`Graphed`] also skips the host code of a pure one.
@@ -29,10 +32,15 @@
 //! | depends only on its tensor inputs and on tensors that it changes in place | [`Graphed`] |
 //! | belongs inside a larger graph, or a loop on the device | [`Segments`] |
 //!
+//! By itself a runner launches candle's own kernels, and gives the same bits as eager candle. With
+//! [`optimized`](Stepper::optimized) it fuses them into fewer, which round differently.
+//!
 //! Graphs need Linux, this crate's `cuda` feature and [`install_hooks!`]. On a CPU or Metal device
 //! the runners call the step eagerly, and their reports say so.
 
 pub mod decode;
+#[cfg(doc)]
+pub mod guide;
 
 // Each of these imports only from the ones above it.
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]

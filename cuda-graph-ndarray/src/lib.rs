@@ -26,6 +26,7 @@
 //!
 //! | to | see |
 //! |---|---|
+//! | move your own code over | [the guide](guide::ndarray) |
 //! | find an operation | [`Traced`] |
 //! | loop, branch, or make a constant or random numbers | [`Tracer`] |
 //! | choose the CPU or a GPU | [`Backend`] |
@@ -51,6 +52,9 @@
 //! - NaN and infinities flow through as in Rust, except that `min`, `max`, `minimum`, `maximum` and
 //!   `clamp` return a NaN that they meet. Of `0.0` and `-0.0`, they may return either.
 //! - Integer arithmetic wraps, and both backends agree on it exactly. Division and remainder by zero give 0.
+
+#[cfg(doc)]
+pub mod guide;
 
 mod backend;
 mod device_array;

@@ -20,6 +20,9 @@
 //! # Ok::<(), cuda_graph::Error>(())
 //! ```
 //!
+//! Start with [the guide](guide::core). Others cover [profiling](guide::profiling) and
+//! [safety](guide::safety).
+//!
 //! # Scope
 //!
 //! The crate works on [cudarc]'s contexts and streams, and needs a driver for CUDA 12.4 or later at
@@ -47,6 +50,9 @@
 //! | see where its time goes | [`Executable::profile`] |
 //! | show its kernels to ncu, cuda-gdb or the sanitizer | [`Graph::run_node_by_node`] |
 //! | share memory or graphs with C++ | [`Buffer::from_raw`], [`Segment::from_raw`], [`Graph::export`] |
+
+#[cfg(doc)]
+pub mod guide;
 
 mod auto;
 mod build;
