@@ -48,6 +48,14 @@ pub struct Graphed<'a, const N: usize, O = Tensor, K = ()> {
 
 impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
     /// Wraps `step`, which takes its inputs as an array.
+    ///
+    /// # Errors
+    ///
+    /// On a CUDA device, [`Error::MissingHooks`](crate::Error::MissingHooks) without
+    /// [`install_hooks!`](crate::install_hooks),
+    /// [`Error::MissingFeature`](crate::Error::MissingFeature) without the `cuda` feature, and
+    /// [`Error::SharedStream`](crate::Error::SharedStream) if threads share its stream. Also if
+    /// NVRTC is missing.
     pub fn new(
         device: impl Into<Target>,
         mut step: impl FnMut([&Tensor; N]) -> candle_core::Result<O> + Send + 'a,
@@ -56,6 +64,22 @@ impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
     }
 
     /// Runs the step once. Like candle's own operations, it does not wait for the device.
+    ///
+    /// # Errors
+    ///
+    /// The step's own error, as [`Error::Candle`](crate::Error::Candle), or a device fault. A graph
+    /// that cannot be made is usually a fallback in the [`report`](Self::report) instead. Besides:
+    ///
+    /// - [`Error::WrongDevice`](crate::Error::WrongDevice),
+    ///   [`Error::NoBucket`](crate::Error::NoBucket) or [`Error::Buckets`](crate::Error::Buckets)
+    ///   if the inputs do not suit the runner.
+    /// - [`Error::FrozenValue`](crate::Error::FrozenValue) or
+    ///   [`Error::ReplacesState`](crate::Error::ReplacesState) if the step cannot be replayed. The
+    ///   call has had its effects.
+    /// - [`Error::StateSpoilt`](crate::Error::StateSpoilt) if the driver has lost the step's work,
+    ///   and the step cannot be called again.
+    /// - [`Error::ForeignCapture`](crate::Error::ForeignCapture) inside a capture that is not a
+    ///   runner's.
     pub fn run(&mut self, inputs: [&Tensor; N]) -> Result<O> {
         self.run_keyed(&(), inputs)
     }
@@ -64,6 +88,10 @@ impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
     ///
     /// This runs the step three times for each, with its effects. The third time the step may be shown
     /// copies of the inputs, to learn that its graph can serve other tensors.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`run`](Self::run).
     pub fn prepare(&mut self, inputs: [&Tensor; N]) -> Result<()> {
         self.prepare_keyed(&(), inputs)
     }
@@ -71,6 +99,10 @@ impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
 
 impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> {
     /// Wraps a step that also depends on a host value. Each value gets its own graphs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Graphed::new`].
     pub fn keyed(
         device: impl Into<Target>,
         step: impl FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + Send + 'a,
@@ -152,6 +184,10 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     }
 
     /// [`run`](Self::run), for a step with a key.
+    ///
+    /// # Errors
+    ///
+    /// Those of `run`.
     pub fn run_keyed(&mut self, key: &K, inputs: [&Tensor; N]) -> Result<O> {
         let mut inputs = self.checked(inputs)?;
         let mut sizes = Vec::new();
@@ -174,6 +210,10 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     }
 
     /// [`prepare`](Self::prepare), for a step with a key.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`run`](Self::run).
     pub fn prepare_keyed(&mut self, key: &K, inputs: [&Tensor; N]) -> Result<()> {
         let mut shapes = vec![self.checked(inputs)?];
         for axis in &mut self.axes {
@@ -240,6 +280,10 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     }
 
     /// The same in Graphviz's DOT language.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes of a captured segment.
     pub fn to_dot(&self) -> Result<Option<String>> {
         inspect::to_dot(&self.latest_graphs(), self.runner.as_ref())
     }
@@ -275,6 +319,10 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     }
 
     /// Waits for those launches, and gives their times. Eager calls, such as the first, are not in it.
+    ///
+    /// # Errors
+    ///
+    /// If a launch could not be timed, or the device has faulted.
     pub fn finish_profile(&mut self) -> Result<Profile> {
         let in_pieces = self.runner.as_ref().map(Runner::finish_profile);
         let mut profile = self.cache.finish_profile()?;

@@ -43,6 +43,11 @@ pub struct Segments {
 
 impl Segments {
     /// The device must be a CUDA one, since a graph cannot run eagerly.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] for any other device, and those of
+    /// [`Stepper::new`](crate::Stepper::new).
     pub fn new(device: impl Into<Target>) -> Result<Self> {
         let target = device.into();
         let runner =
@@ -76,6 +81,12 @@ impl Segments {
     /// Tensors that the step makes and returns are zeros now, and are written by each launch. It
     /// cannot read to the host or draw random numbers. Steps of one device share cuBLAS's
     /// workspace, so two of them on different branches of a fork are refused as a race.
+    ///
+    /// # Errors
+    ///
+    /// The step's own error, or [`Error::NotRecordable`] if it needs the host or is inside another
+    /// step. Nothing is added then. If it has left tensors behind, as when it replaces its own state,
+    /// the error is [`Error::StateSpoilt`].
     pub fn add<R>(
         &self,
         builder: &mut Builder,
@@ -85,6 +96,11 @@ impl Segments {
     }
 
     /// Adds a body that runs if `condition`, one element, is not zero when it is reached.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`] or [`Error::ConditionLength`] for an unsuitable condition, and the
+    /// error of `body`. Nothing is added then.
     pub fn if_then(
         &self,
         builder: &mut Builder,
@@ -95,6 +111,10 @@ impl Segments {
     }
 
     /// Adds a body that repeats while `condition`, one element, is not zero, up to `max_passes`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`if_then`](Self::if_then).
     pub fn while_loop_capped(
         &self,
         builder: &mut Builder,

@@ -41,6 +41,14 @@ pub struct Stepper {
 
 impl Stepper {
     /// A runner for any steps on this device, in any order.
+    ///
+    /// # Errors
+    ///
+    /// On a CUDA device, [`Error::MissingHooks`](crate::Error::MissingHooks) without
+    /// [`install_hooks!`](crate::install_hooks),
+    /// [`Error::MissingFeature`](crate::Error::MissingFeature) without the `cuda` feature, and
+    /// [`Error::SharedStream`](crate::Error::SharedStream) if threads share its stream. Also if
+    /// NVRTC is missing.
     pub fn new(device: impl Into<Target>) -> Result<Self> {
         let target = device.into();
         Ok(Self {
@@ -82,6 +90,13 @@ impl Stepper {
     /// Calls `step` once, and returns without waiting for its work. At most two steps are in flight.
     ///
     /// The first call is eager. If a step fails or panics, what it has done up to there is launched.
+    ///
+    /// # Errors
+    ///
+    /// The step's own error, as [`Error::Candle`](crate::Error::Candle), or a device fault.
+    /// [`Error::StateSpoilt`](crate::Error::StateSpoilt) if the driver has lost the step's work,
+    /// and [`Error::ForeignCapture`](crate::Error::ForeignCapture) inside a capture that is not a
+    /// runner's. A graph that cannot be made is a fallback in the [`report`](Self::report) instead.
     pub fn run<R>(&mut self, step: impl FnOnce() -> candle_core::Result<R>) -> Result<R> {
         let _span = tracing::trace_span!("stepper").entered();
         match &mut self.runner {
@@ -96,6 +111,11 @@ impl Stepper {
     /// Takes the value that `tensor` has now, to be read without waiting for later steps.
     ///
     /// A loop that reads each result one step late keeps the device busy between steps too.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) if the tensor is on another device, or
+    /// [`Error::Candle`](crate::Error::Candle) if it cannot be copied.
     pub fn read_later(&self, tensor: &Tensor) -> Result<Readback> {
         self.target.check(tensor, || "the tensor to read".into())?;
         let snapshot = tensor.force_contiguous()?;
@@ -123,6 +143,10 @@ impl Stepper {
     }
 
     /// The same in Graphviz's DOT language.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes of a captured segment.
     pub fn to_dot(&self) -> Result<Option<String>> {
         let runner = self.runner.as_ref();
         inspect::to_dot(
@@ -137,6 +161,10 @@ impl Stepper {
     }
 
     /// Waits for those launches, and gives their times. Eager calls, such as the first, are not in it.
+    ///
+    /// # Errors
+    ///
+    /// If a launch could not be timed, or the device has faulted.
     pub fn finish_profile(&mut self) -> Result<Profile> {
         (self.runner.as_ref()).map_or_else(|| Ok(Profile::default()), Runner::finish_profile)
     }
@@ -171,6 +199,10 @@ pub struct Readback {
 
 impl Readback {
     /// Waits for the value alone, and returns its elements in row-major order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Candle`](crate::Error::Candle) if `T` is not the tensor's dtype, or a device fault.
     pub fn to_vec<T: WithDType>(&self) -> Result<Vec<T>> {
         match &self.download {
             Some(download) => download.wait(&self.snapshot),

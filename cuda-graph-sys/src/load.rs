@@ -70,6 +70,11 @@ pub struct Driver {
 
 impl Driver {
     /// The system's driver, loaded on first use and never unloaded. This does not call `cuInit`.
+    ///
+    /// # Errors
+    ///
+    /// If the driver is missing, too old or a link-time stub, or lacks a function. Later calls give
+    /// the same error.
     #[inline]
     pub fn get() -> Result<&'static Self, LoadError> {
         static DRIVER: OnceLock<Result<Driver, LoadError>> = OnceLock::new();
@@ -101,6 +106,10 @@ impl Driver {
     }
 
     /// Fills the table from `resolve`, which returns null for a symbol that it lacks.
+    ///
+    /// # Errors
+    ///
+    /// If a symbol is missing, or the driver is too old or cannot give its version.
     ///
     /// # Safety
     ///

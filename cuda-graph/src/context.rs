@@ -21,6 +21,11 @@ use crate::{DriverError, Result};
 ///     Err(error) => println!("no GPU: {error}"),
 /// }
 /// ```
+///
+/// # Errors
+///
+/// [`Error::Load`](crate::Error::Load) if the driver is missing or too old, and
+/// [`Error::Driver`](crate::Error::Driver) if there is no such GPU.
 pub fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
     driver::version()?;
     crate::own::Activity::allow_driver()?;

@@ -11,6 +11,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// An error of this crate. Nodes are named by kind and label, or by kind and position.
+///
+/// Each function lists the errors that are particular to it. Besides those, any that calls the driver
+/// can return [`Driver`](Self::Driver), perhaps for an earlier launch, and in a host callback
+/// [`InCallback`](Self::InCallback). One that waits, launches or updates returns
+/// [`InCapture`](Self::InCapture) while its thread is capturing. A [`Problem`] comes inside
+/// [`Node`](Self::Node), and a [`CaptureError`] inside [`Capture`](Self::Capture).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields are")]

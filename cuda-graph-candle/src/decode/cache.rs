@@ -96,6 +96,11 @@ pub struct KvCache {
 
 impl KvCache {
     /// An empty cache for `rows` sequences of up to `capacity` tokens each.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::HeadSize`] or [`Error::Invalid`] for a size or a dtype that the kernels do not
+    /// take. Also if the device has no room, or NVRTC is missing on a GPU.
     pub fn new(
         attention: &AttentionConfig,
         rows: usize,
@@ -136,12 +141,20 @@ impl KvCache {
     }
 
     /// How many tokens each has now. This reads from the device, so it cannot be part of a graph.
+    ///
+    /// # Errors
+    ///
+    /// If the read from the device fails.
     pub fn lengths(&self) -> Result<Vec<usize>> {
         let positions = self.positions.to_vec1::<u32>()?;
         Ok(positions.into_iter().map(|n| n as usize).collect())
     }
 
     /// One sequence as a cache of its own, for reading prompts of different lengths.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no such row.
     pub fn row(&self, index: usize) -> Result<Self> {
         check::within("the row", index, 0..=self.rows() - 1)?;
         let row = |tensor: &Tensor| tensor.narrow(0, index, 1);
@@ -156,6 +169,10 @@ impl KvCache {
     }
 
     /// Empties every row. Graphs that use the cache stay valid.
+    ///
+    /// # Errors
+    ///
+    /// If the write to the device fails.
     pub fn reset(&self) -> Result<()> {
         self.set_lengths(&self.positions.zeros_like()?)
     }
@@ -178,6 +195,11 @@ impl KvCache {
     /// `qkv` is `[rows, tokens, (heads + 2 * kv_heads) * head_size]`: the queries, keys and values
     /// side by side. The result is `[rows, tokens, heads * head_size]`. The host does not know the
     /// lengths, so a token that finds its row full is no error: it is not stored, and gets NaN.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no such layer, or `qkv` has another shape, dtype or device.
+    /// [`Error::PromptTooLong`] if it has more tokens than the capacity.
     pub fn attend(&self, layer: usize, qkv: &Tensor) -> Result<Tensor> {
         check::within("the layer", layer, 0..=self.layers.len() - 1)?;
         let what = "the queries, keys and values";
@@ -205,6 +227,10 @@ impl KvCache {
     }
 
     /// Makes each row longer by the `tokens` that every layer has just stored, up to the capacity.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for no tokens, and [`Error::PromptTooLong`] for more than the capacity.
     pub fn advance(&self, tokens: usize) -> Result<()> {
         self.check_length(tokens)?;
         if let Some(kernels) = &self.kernels {

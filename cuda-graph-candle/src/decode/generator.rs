@@ -16,6 +16,10 @@ pub trait Model {
     ///
     /// It returns the logits after each row's last token, of shape `[rows, vocabulary]`. The call
     /// for one token is recorded once and replayed, so `cache` must be all that it changes.
+    ///
+    /// # Errors
+    ///
+    /// Any of the model's own. The [`Generator`] passes it on.
     fn forward(&self, tokens: &Tensor, cache: &KvCache) -> candle_core::Result<Tensor>;
 }
 
@@ -98,6 +102,12 @@ enum State {
 
 impl<M: Model> Generator<M> {
     /// Runs the model once, to learn its logits, and records the loop. That empties `cache`.
+    ///
+    /// # Errors
+    ///
+    /// The model's own error, or [`Error::WrongDevice`] if the cache is on another device.
+    /// [`Error::Invalid`] for an option that is out of range, or a model that does not advance the
+    /// cache or gives logits of another shape.
     pub fn new(
         device: impl Into<Target>,
         model: M,
@@ -192,6 +202,10 @@ impl<M: Model> Generator<M> {
     ///
     /// The first chunk is the one token that follows from the prompt. An end token is included, and
     /// a row that has stopped gets no more.
+    ///
+    /// # Errors
+    ///
+    /// If the model or the device fails. The text is then abandoned.
     pub fn next_chunk(&mut self) -> Result<Option<Vec<Vec<u32>>>> {
         let state = mem::replace(&mut self.state, State::Idle);
         if state == State::Idle {
@@ -220,6 +234,10 @@ impl<M: Model> Generator<M> {
     }
 
     /// [`start`](Self::start), and then all chunks joined.
+    ///
+    /// # Errors
+    ///
+    /// Those of `start` and [`next_chunk`](Self::next_chunk).
     pub fn generate(
         &mut self,
         prompts: &[impl AsRef<[u32]>],
@@ -241,6 +259,10 @@ impl<M: Model> Generator<M> {
     }
 
     /// Starts the random numbers again from `seed`. Otherwise they run on from text to text.
+    ///
+    /// # Errors
+    ///
+    /// If the write to the device fails.
     pub fn reseed(&mut self, seed: u64) -> Result<()> {
         self.step.sampler.reseed(seed)?;
         Ok(self.target.device.synchronize()?)

@@ -37,6 +37,12 @@ impl LinearBuilder {
     }
 
     /// Copies the tensors, and on a GPU compiles a kernel for their shape.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) names a tensor whose shape, dtype or device does
+    /// not fit, as when a weight's width is not a multiple of 8. Also if the device has no room, or
+    /// NVRTC is missing on a GPU.
     pub fn build(self) -> Result<Linear> {
         let first = (self.weights.first())
             .ok_or_else(|| check::invalid("the number of weights", "at least 1", 0))?;
@@ -164,11 +170,21 @@ impl Linear {
     }
 
     /// Takes `[.., inputs]` to `[.., outputs]`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if `x` is empty or too large, or differs from the
+    /// weights in width, dtype or device.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.run(x, None)
     }
 
     /// The same, added to `residual`, as a new tensor.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`forward`](Self::forward), and [`Error::Invalid`](crate::Error::Invalid) unless
+    /// `residual` has the result's shape, dtype and device.
     pub fn forward_onto(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
         self.run(x, Some(residual))
     }
@@ -178,6 +194,11 @@ impl Linear {
     /// A token that has no row gets NaN, where candle's `index_select` would end the CUDA context.
     ///
     /// Only the weights take part: not the norm, the biases or the gate.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if the tokens are not `u32`, are on another
+    /// device, or are none or too many.
     pub fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
         check::placed("the tokens", tokens, DType::U32, self.device())?;
         let shape = [tokens.dims(), &[self.inputs]].concat();

@@ -59,6 +59,10 @@ impl Llama {
     }
 
     /// An empty cache for `rows` sequences of up to `capacity` tokens each.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `capacity` exceeds the model's context, and those of [`KvCache::new`].
     pub fn cache(&self, rows: usize, capacity: usize) -> Result<KvCache> {
         check::within("the capacity", capacity, 1..=self.max_positions)?;
         KvCache::new(&self.attention, rows, capacity, self.dtype, &self.device)

@@ -100,6 +100,11 @@ pub struct Sampler {
 
 impl Sampler {
     /// A sampler for `rows` rows of logits of type `dtype`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if the temperature, top-k, top-p or `rows` is out
+    /// of range, or `dtype` is not f32, f16 or bf16. Also if NVRTC is missing on a GPU.
     pub fn new(sampling: Sampling, rows: usize, dtype: DType, device: &Device) -> Result<Self> {
         sampling.check()?;
         check::float("the logits", dtype)?;
@@ -116,6 +121,10 @@ impl Sampler {
     }
 
     /// Starts the random numbers again from `seed`. Graphs that use the sampler stay valid.
+    ///
+    /// # Errors
+    ///
+    /// If the write to the device fails.
     pub fn reseed(&self, seed: u64) -> Result<()> {
         self.store(&vec![
             vec![seed as u32, (seed >> 32) as u32, 0];
@@ -124,6 +133,10 @@ impl Sampler {
     }
 
     /// Takes logits of shape `[rows, vocabulary]` to `u32` tokens of shape `[rows, 1]`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if the logits have another shape, dtype or device.
     pub fn sample(&self, logits: &Tensor) -> Result<Tensor> {
         let tokens = Tensor::zeros((self.rows(), 1), DType::U32, self.streams.device())?;
         self.sample_into(logits, &tokens)?;

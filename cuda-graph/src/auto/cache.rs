@@ -114,6 +114,8 @@ impl<K: Hash + Eq + Clone, S> GraphCache<K, S> {
     /// Waits for the launches since [`start_profile`](Self::start_profile), and joins their profiles
     /// in order. Eager calls are not in it, so it has no nodes if there was no launch.
     ///
+    /// # Errors
+    ///
     /// A launch that could not be timed has run all the same, and its error is returned here.
     pub fn finish_profile(&mut self) -> Result<Profile> {
         let mut profile = Profile::default();
@@ -211,6 +213,10 @@ impl<K: Hash + Eq + Clone, S> Slot<'_, K, S> {
     }
 
     /// Makes `graph` this call's, by a whole-graph update where that is possible.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Graph::instantiate`] and [`Executable::update_or_reinstantiate`].
     pub fn install(&mut self, graph: &Graph, state: S) -> Result<()> {
         let cache = &mut *self.cache;
         let is_update = match cache.policy.graph_mut(self.ticket) {
@@ -236,6 +242,10 @@ impl<K: Hash + Eq + Clone, S> Slot<'_, K, S> {
     }
 
     /// Changes some nodes of this call's graph, as [`Executable::set_all`] does.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lookup`] if the slot has no graph yet, and those of `set_all`.
     pub fn patch(&mut self, patch: Patch) -> Result<()> {
         let nodes = patch.len() as u64;
         self.executable()?.set_all(patch)?;
@@ -258,6 +268,10 @@ impl<K: Hash + Eq + Clone, S> Slot<'_, K, S> {
     }
 
     /// Launches the graph on its stream, and counts the call.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lookup`] if the slot has no graph yet, and those of [`Executable::launch`].
     pub fn launch(&mut self) -> Result<Mode> {
         match self.cache.profile {
             Some(Ok(_)) => self.launch_timed()?,

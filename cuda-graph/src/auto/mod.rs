@@ -75,8 +75,13 @@ impl<K: Hash + Eq + Clone> AutoGraph<K> {
     ///   [`Buffer::copy_from_slice`](crate::Buffer::copy_from_slice) before the call.
     ///
     /// If the capture, instantiation or launch fails, `work` is called to run eagerly. Three
-    /// failures in a row keep the key eager. The errors are a device fault, a failure of the eager
-    /// call, and [`CaptureError::StrayWork`]. If the stream is being captured already, the work joins that capture.
+    /// failures in a row keep the key eager. If the stream is being captured already, the work
+    /// joins that capture.
+    ///
+    /// # Errors
+    ///
+    /// A device fault, a failure of the eager call, or [`CaptureError::StrayWork`].
+    /// [`Error::ForeignContext`] if a tracked buffer is another context's, or a temporary.
     ///
     /// # Safety
     ///

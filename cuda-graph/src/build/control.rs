@@ -35,6 +35,10 @@ pub struct Fork<'a> {
 
 impl Fork<'_> {
     /// Adds nodes that may run at the same time as those of the other branches.
+    ///
+    /// # Errors
+    ///
+    /// That of `build`. The branch's nodes are then taken back.
     pub fn branch<R>(&mut self, build: impl FnOnce(&mut Builder) -> Result<R>) -> Result<R> {
         // An earlier branch may have swapped the builder for another, and hidden the error.
         if self.builder.serial != self.serial {
@@ -74,6 +78,11 @@ impl Builder {
     /// })?;
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// That of `build`. All the fork's nodes are then taken back. A race between branches is found
+    /// by [`finish`](Self::finish).
     pub fn fork<R>(&mut self, build: impl FnOnce(&mut Fork<'_>) -> Result<R>) -> Result<R> {
         let (first, start) = (self.description.nodes.len(), self.frontier.clone());
         let result = self.atomically(|builder| {
@@ -93,6 +102,11 @@ impl Builder {
     ///
     /// Here and in the other conditionals, the closures run once, now, to build the bodies. A body
     /// can hold anything but callbacks, events and captured allocations.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::ConditionLength`] unless the condition is one element, and the error of a body's
+    /// closure. Nothing is added then.
     pub fn if_then<F: Flag>(
         &mut self,
         condition: &impl Operand<F>,
@@ -102,6 +116,10 @@ impl Builder {
     }
 
     /// Adds two bodies, and runs the first if `condition` is not zero. It needs driver 12.8.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`if_then`](Self::if_then), and [`Problem::Unsupported`] on an older driver.
     pub fn if_else<F: Flag>(
         &mut self,
         condition: &impl Operand<F>,
@@ -115,6 +133,11 @@ impl Builder {
     }
 
     /// Adds `cases` bodies, and runs the one that `selector` numbers, if any. It needs driver 12.8.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`if_else`](Self::if_else), and [`Problem::NoCases`] or [`Problem::Limit`] for no
+    /// cases or too many.
     pub fn switch<F: Flag>(
         &mut self,
         selector: &impl Operand<F>,
@@ -130,6 +153,10 @@ impl Builder {
     ///
     /// Nothing can stop a loop that never clears its condition, so consider
     /// [`while_loop_capped`](Self::while_loop_capped).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`if_then`](Self::if_then).
     pub fn while_loop<F: Flag>(
         &mut self,
         condition: &impl Operand<F>,
@@ -140,6 +167,10 @@ impl Builder {
     }
 
     /// A [`while_loop`](Self::while_loop) that also ends after `max_passes`, each time it is reached.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`if_then`](Self::if_then).
     pub fn while_loop_capped<F: Flag>(
         &mut self,
         condition: &impl Operand<F>,
@@ -158,6 +189,11 @@ impl Builder {
     /// [`update`](crate::Executable::update) can change the count.
     ///
     /// [`Kernel::loop_handle`]: crate::Kernel::loop_handle
+    ///
+    /// # Errors
+    ///
+    /// That of `body`, or [`Problem::Limit`] if the graph is too large or too deep. Nothing is
+    /// added then.
     #[doc(alias = "for")]
     pub fn repeat(
         &mut self,

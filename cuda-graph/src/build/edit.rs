@@ -18,6 +18,12 @@ impl Builder {
     /// the next node that you add waits for the whole graph.
     ///
     /// A captured node's replacement must have the same cluster size and launch attributes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's handle, [`Error::Builder`] inside a fork or a
+    /// body, and those of [`add`](Self::add). [`Error::Update`] for a change that a captured node
+    /// cannot take.
     pub fn set<O: Operation>(&mut self, node: Node<O>, operation: O) -> Result<()> {
         self.require_top_level(ONLY_AT_TOP)?;
         let site = self.description.site(node.id())?;
@@ -51,6 +57,11 @@ impl Builder {
 
     /// Removes a node, and all inside it. Its successors then wait for its predecessors, and the
     /// next node that you add waits for the whole graph.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's handle, [`Problem::Captured`] for a captured
+    /// node, and [`Error::Builder`] inside a fork or a body.
     #[doc(alias = "cuGraphDestroyNode")]
     pub fn remove(&mut self, node: impl Into<NodeId>) -> Result<()> {
         self.require_top_level(ONLY_AT_TOP)?;
@@ -61,6 +72,11 @@ impl Builder {
     }
 
     /// Makes the second node of each pair wait for the first. If one is refused, none is added.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::Cycle`], or [`Problem::OtherScope`] if a pair is not in one body or child. Also
+    /// those of [`remove`](Self::remove).
     #[doc(alias = "cuGraphAddDependencies")]
     pub fn connect(&mut self, edges: &[(NodeId, NodeId)]) -> Result<()> {
         let mut added = self.resolve(edges)?;
@@ -77,6 +93,10 @@ impl Builder {
     }
 
     /// Removes the edge from the first node of each pair to the second, or none if one is missing.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::NoEdge`] if an edge is missing. Also those of [`remove`](Self::remove).
     #[doc(alias = "cuGraphRemoveDependencies")]
     pub fn disconnect(&mut self, edges: &[(NodeId, NodeId)]) -> Result<()> {
         let edges = self.resolve(edges)?;

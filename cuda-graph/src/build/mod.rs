@@ -106,6 +106,11 @@ impl Builder {
     ///
     /// In an [edit](Graph::edit) they can all be in any one body or child instead. New nodes then
     /// join that, until the next call. With no `nodes`, they go to the top level.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's handle, [`Problem::Captured`] for a captured
+    /// node, and [`Problem::OtherScope`] for a node of another body.
     pub fn after(&mut self, nodes: &[NodeId]) -> Result<&mut Self> {
         let description = &self.description;
         let indices = nodes.iter().map(|&id| description.index(id));
@@ -125,6 +130,11 @@ impl Builder {
     }
 
     /// Adds a node. A [`Graph`] is added as a child: a copy that shares the original's buffers.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Node`] names the node and its [`Problem`], such as a buffer of another context, a
+    /// node that a conditional body cannot hold, or a graph that is full. Nothing is added then.
     #[doc(alias = "cuGraphAddNode")]
     pub fn add<O: Operation>(&mut self, operation: O) -> Result<Node<O>> {
         let label = self.take_label();
@@ -163,11 +173,21 @@ impl Builder {
     }
 
     /// Adds a kernel launch.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::ArgumentCount`] or [`Problem::ArgumentSize`] if the call differs from the
+    /// kernel's signature, [`Problem::LaunchShape`] if it cannot have that grid, block or shared
+    /// memory, and those of [`add`](Self::add).
     pub fn launch(&mut self, kernel: Kernel) -> Result<Node<Kernel>> {
         self.add(kernel)
     }
 
     /// Adds a copy between two buffers of one length. See [`Memcpy`] for 2D and 3D.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::LengthMismatch`], [`Problem::Overlap`], and those of [`add`](Self::add).
     pub fn copy<T: Pod>(
         &mut self,
         source: &impl Operand<T>,
@@ -177,11 +197,20 @@ impl Builder {
     }
 
     /// Adds a node that sets every element. See [`Fill`] for 2D.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::ElementSize`] unless an element has 1, 2, 4 or 8 bytes and is aligned to that,
+    /// and those of [`add`](Self::add).
     pub fn fill<T: Pod>(&mut self, destination: &impl Operand<T>, value: T) -> Result<Node<Fill>> {
         self.add(Fill::new(destination, value))
     }
 
     /// Adds a node that does nothing, to gather edges.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::Limit`] if the graph is full.
     pub fn empty(&mut self) -> Result<NodeId> {
         self.add_op(Op::new(Work::Empty, Vec::new()))
     }
@@ -190,6 +219,11 @@ impl Builder {
     ///
     /// Temporaries whose lifetimes do not overlap share memory. In a conditional body the driver
     /// allows no allocation, so there each executable holds the memory for as long as it lives.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Layout`] if the size overflows, and those of [`add`](Self::add). A lack of memory
+    /// is found at instantiation.
     #[doc(alias = "cuGraphAddMemAllocNode")]
     pub fn alloc<T: Pod>(&mut self, len: usize) -> Result<Temporary<T>> {
         Temporary::new(len, |access, token| {
@@ -201,6 +235,10 @@ impl Builder {
     }
 
     /// Adds a node that frees the whole of a temporary, in the body that allocated it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`add`](Self::add). A free in the wrong place is found by [`finish`](Self::finish).
     #[doc(alias = "cuGraphAddMemFreeNode")]
     pub fn free<T: Pod>(&mut self, temporary: &Temporary<T>) -> Result<NodeId> {
         self.add_op(Op::new(Work::Free, vec![temporary.writes()]))
@@ -221,6 +259,11 @@ impl Builder {
     /// Checks that no two nodes race and that temporaries are used while allocated.
     ///
     /// Another live graph's temporaries are checked when this one has become its child.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Hazard`] names two nodes that race, and [`Problem::DeadTemporary`] one that uses a
+    /// temporary outside its life. [`Error::Builder`] inside a fork or a body.
     pub fn finish(mut self) -> Result<Graph> {
         self.require_top_level("a builder cannot be finished inside a fork or a conditional body")?;
         for index in (0..self.description.nodes.len()).filter(|_| self.is_edit) {

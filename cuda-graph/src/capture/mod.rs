@@ -40,6 +40,10 @@ impl Builder {
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
     ///
+    /// # Errors
+    ///
+    /// That of `record`, and those of [`Capture::begin`], [`Capture::end`] and [`add`](Self::add).
+    ///
     /// # Safety
     ///
     /// That of [`Capture::begin`], for the work that `record` does.
@@ -82,6 +86,11 @@ impl Capture {
     ///
     /// Work on other streams is recorded only if they are forked from this one and joined again.
     /// Otherwise it runs at once, which is noticed only if it uses this crate's buffers.
+    ///
+    /// # Errors
+    ///
+    /// [`CaptureError::LegacyStream`] for the default stream, [`Error::InCapture`] if this thread
+    /// is capturing already, and [`Error::StreamCapturing`] if the stream is being captured.
     ///
     /// # Safety
     ///
@@ -140,6 +149,10 @@ impl Capture {
     }
 
     /// Whether `stream` is being captured, by this crate or by other code.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails.
     #[doc(alias = "cuStreamIsCapturing")]
     pub fn is_open_on(stream: &Arc<CudaStream>) -> Result<bool> {
         Activity::allow_driver()?;
@@ -159,8 +172,12 @@ impl Capture {
     /// Takes out what has been recorded so far, if anything, and goes on recording.
     ///
     /// Streams that were forked must have been joined. The segment declares every buffer that has
-    /// been opened since [`begin`](Self::begin). After an error the capture can only be dropped,
-    /// and work that is put on the stream until then is discarded.
+    /// been opened since [`begin`](Self::begin).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`end`](Self::end), except that an empty capture gives `None`. After an error the
+    /// capture can only be dropped, and work that is put on the stream until then is discarded.
     pub fn split(&mut self) -> Result<Option<Segment>> {
         let open = self
             .open
@@ -188,6 +205,12 @@ impl Capture {
     }
 
     /// Ends the capture, and checks that what it recorded can be replayed.
+    ///
+    /// # Errors
+    ///
+    /// A [`CaptureError`] if the capture is empty or was invalidated, has a fork that was not
+    /// joined, copies pageable memory, leaves an allocation unfreed, or sent work to another
+    /// stream. The stream is usable afterwards.
     #[doc(alias = "cuStreamEndCapture")]
     pub fn end(mut self) -> Result<Segment> {
         let open = self

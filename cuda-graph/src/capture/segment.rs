@@ -39,7 +39,12 @@ impl Segment {
     /// Takes over a driver graph that other code has made, and audits it like a capture.
     ///
     /// A `cudaGraph_t` is the same handle. To keep the original, pass a clone of it. Declare the
-    /// buffers that it uses with [`also`](Self::also). If it is refused, it is destroyed.
+    /// buffers that it uses with [`also`](Self::also).
+    ///
+    /// # Errors
+    ///
+    /// If `graph` is null, or a [`CaptureError`](crate::CaptureError) if it is empty, copies
+    /// pageable memory or leaves an allocation unfreed. A graph that is refused is destroyed.
     ///
     /// # Safety
     ///
@@ -88,6 +93,10 @@ impl Segment {
     }
 
     /// The parameters of the captured nodes, in the order of recording.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes.
     pub fn parameters(&self) -> Result<&[Parameters]> {
         self.recording.parameters()
     }

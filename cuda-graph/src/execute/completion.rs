@@ -58,7 +58,11 @@ impl Completion {
         })
     }
 
-    /// Whether the launches have ended. A device fault or a callback's panic is an error.
+    /// Whether the launches have ended.
+    ///
+    /// # Errors
+    ///
+    /// A device fault, or [`Error::CallbackPanicked`] if a callback has panicked.
     pub fn is_done(&self) -> Result<bool> {
         Activity::allow_eager()?;
         if self.shared.event.has_fired()? {
@@ -68,7 +72,11 @@ impl Completion {
         }
     }
 
-    /// Blocks until the launches have ended. A device fault or a callback's panic is an error.
+    /// Blocks until the launches have ended.
+    ///
+    /// # Errors
+    ///
+    /// A device fault, or [`Error::CallbackPanicked`] if a callback has panicked.
     pub fn wait(&self) -> Result<()> {
         Activity::allow_eager()?;
         self.shared.event.synchronize()?;

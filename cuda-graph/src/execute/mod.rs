@@ -135,12 +135,24 @@ fn explain(rejection: Rejection, graph: &Graph, source: &Source) -> Error {
 
 impl Graph {
     /// Makes an executable. This costs a few microseconds for each node.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::UnfreedTemporary`] or [`Problem::DeadTemporary`] for a temporary that the graph
+    /// does not free or does not allocate, and [`Problem::SingleUse`] if a segment that captured
+    /// allocations already serves an executable. Also if the temporaries exceed the free memory, or
+    /// the driver refuses the graph.
     #[doc(alias = "cuGraphInstantiate")]
     pub fn instantiate(&self) -> Result<Executable> {
         self.instantiate_with(InstantiateOptions::default())
     }
 
     /// Makes an executable, with options.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`instantiate`](Self::instantiate), except that `auto_free` allows an unfreed
+    /// temporary.
     pub fn instantiate_with(&self, options: InstantiateOptions) -> Result<Executable> {
         let panics = Panics::default();
         let (instance, version) = Instance::new(self, options, &panics, &BTreeSet::new())?;
@@ -165,8 +177,13 @@ impl Graph {
 impl Executable {
     /// Queues a launch on the graph's stream, and returns without waiting for it.
     ///
-    /// It runs after earlier work that conflicts with it on any of its buffers, on any stream. It is
-    /// refused while a guard that conflicts is open.
+    /// It runs after earlier work that conflicts with it on any of its buffers, on any stream.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] while a guard that conflicts is open, and [`Error::InCapture`] or
+    /// [`Error::StreamCapturing`] in a capture. A fault of this launch is reported by a later call,
+    /// such as [`synchronize`](Self::synchronize).
     #[doc(alias = "cuGraphLaunch")]
     pub fn launch(&mut self) -> Result<()> {
         let home = self.version.graph.home.stream();
@@ -177,6 +194,11 @@ impl Executable {
     }
 
     /// Queues a launch on another stream of the same context.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`launch`](Self::launch), and [`Error::ForeignContext`] if `stream` is another
+    /// context's.
     pub fn launch_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
         if !self.lane.serves(stream) {
             if ContextId::of(stream.context()) != self.graph().description.context {
@@ -215,7 +237,11 @@ impl Executable {
         Ok(())
     }
 
-    /// Waits for every launch so far, and reports a device fault or a callback's panic.
+    /// Waits for every launch so far.
+    ///
+    /// # Errors
+    ///
+    /// A device fault, or [`Error::CallbackPanicked`] if a callback has panicked.
     pub fn synchronize(&mut self) -> Result<()> {
         Activity::allow_eager()?;
         self.claims.last().as_ref().map_or(Ok(()), Fence::wait)?;
@@ -226,6 +252,10 @@ impl Executable {
     }
 
     /// A handle for the end of every launch so far, to poll, wait on or await.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot record an event behind the launches.
     pub fn completion(&self) -> Result<Completion> {
         Completion::after(self.claims.last(), &self.lane.here(), self.panics.clone())
     }
@@ -233,6 +263,10 @@ impl Executable {
     /// Sends the graph to the device, in order with the launches on its stream.
     ///
     /// That makes the next launch cheaper. A launch from the device needs it after every update.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InCapture`] or [`Error::StreamCapturing`] in a capture, or if the driver fails.
     #[doc(alias = "cuGraphUpload")]
     pub fn upload(&mut self) -> Result<()> {
         Activity::allow_eager()?;

@@ -26,14 +26,19 @@ impl Graph {
     ///
     /// This is for Nsight Compute, cuda-gdb and compute-sanitizer, which then see every kernel as a
     /// launch of its own, also inside loops and captured segments. Conditions are read back and
-    /// decided on the host. A device fault is an [`Error::Node`](crate::Error::Node) that names the
-    /// node. After any error, the nodes before that one have had their effects.
+    /// decided on the host.
     ///
-    /// Only a kernel that takes a [`loop_handle`](crate::Kernel::loop_handle) still runs in a driver
-    /// graph, since the handle means nothing outside one. A segment that captured allocations,
-    /// conditionals or semaphores is refused before anything runs.
+    /// Only a kernel that takes a [`loop_handle`](crate::Kernel::loop_handle) still runs in a
+    /// driver graph, since the handle means nothing outside one.
     ///
     /// Other threads that use the graph's buffers, or launch meanwhile, may wait until it returns.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::NeedsDriverGraph`], before anything runs, for a segment that captured
+    /// allocations, conditionals or semaphores. A device fault is an
+    /// [`Error::Node`](crate::Error::Node) that names the node. After any error, the nodes before
+    /// that one have had their effects.
     #[doc(alias = "ncu", alias = "eager")]
     pub fn run_node_by_node(&self) -> Result<()> {
         let _span = tracing::debug_span!("run_node_by_node").entered();

@@ -50,7 +50,11 @@ impl Executable {
     /// its work, and the device's delay in starting it. Programmatic kernels do not overlap in the
     /// copy, and a node's time includes any wait for room on a GPU that other branches fill.
     ///
-    /// A segment that captured allocations or conditionals cannot be copied, and is an error.
+    /// # Errors
+    ///
+    /// [`Problem::SingleUse`](crate::Problem::SingleUse) for a segment that captured allocations or
+    /// conditionals, which cannot be copied. Also those of [`launch`](Self::launch) and
+    /// [`synchronize`](Self::synchronize).
     pub fn profile(&mut self) -> Result<Profile> {
         let copy = self.timed_copy()?;
         let pending = self.launch_copy(copy)?;

@@ -132,6 +132,12 @@ impl Executable {
     /// its direction. Nothing can change between a zero and a non-zero size. A child, a segment or
     /// a 2D or 3D copy goes through a whole-graph [`update`](Self::update), at that cost and with
     /// its limits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Update`] for a change beyond those limits, [`Error::ForeignNode`] for another
+    /// graph's handle, [`Error::Node`] if the operation is invalid, and [`Error::Hazard`] if the
+    /// node would race with another.
     #[doc(alias = "cuGraphExecNodeSetParams")]
     pub fn set<O: Operation>(&mut self, node: Node<O>, operation: O) -> Result<()> {
         let _span = tracing::trace_span!("set").entered();
@@ -147,6 +153,10 @@ impl Executable {
     ///
     /// The time is linear in the size of the patch. The graph is checked for races only as it ends
     /// up, so two branches can swap their buffers.
+    ///
+    /// # Errors
+    ///
+    /// Those of `set`, for any of the changes.
     pub fn set_all(&mut self, patch: Patch) -> Result<()> {
         let _span = tracing::trace_span!("set_all", nodes = patch.len()).entered();
         let result = self.apply(patch);

@@ -93,6 +93,11 @@ impl Instance {
 impl Executable {
     /// Switches a node on or off, for later launches. One that is off does nothing, but still orders
     /// its neighbours, keeps its buffers and takes updates.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's handle, and [`Error::Update`] for a programmatic
+    /// kernel or a node of a locked segment.
     #[doc(alias = "cuGraphNodeSetEnabled")]
     pub fn set_enabled<O: Switchable>(&mut self, node: Node<O>, enabled: bool) -> Result<()> {
         Activity::allow_eager()?;
@@ -113,6 +118,10 @@ impl Executable {
     }
 
     /// Whether the node runs in later launches.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's handle.
     #[doc(alias = "cuGraphNodeGetEnabled")]
     pub fn is_enabled<O: Switchable>(&self, node: Node<O>) -> Result<bool> {
         let site = self.graph().description.site(node.id())?;

@@ -34,7 +34,7 @@ impl Executable {
     /// Makes later launches run `graph`, far more cheaply than instantiating it would.
     ///
     /// `graph` must have the same nodes and edges, added in the same order, with the same cluster
-    /// sizes and launch attributes. Otherwise the error is an [`Error::Update`] and nothing changes.
+    /// sizes and launch attributes.
     ///
     /// Afterwards the executable is as if instantiated from `graph`: it takes that graph's handles,
     /// and earlier node updates are gone. Only disabled nodes carry over. Each passes to the node
@@ -44,6 +44,12 @@ impl Executable {
     /// If it releases values that were [kept](crate::Builder::keep) for the segments of the graph
     /// that this was instantiated from, the next [`set`](Self::set) instantiates anew. With disabled
     /// nodes, captured allocations or device launch, those values stay instead.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Update`] gives the node and the reason if the graphs differ in any of those ways, or
+    /// one has an unfreed temporary. [`Error::ForeignContext`] for a graph of another context.
+    /// Nothing changes then.
     #[doc(alias = "cuGraphExecUpdate")]
     pub fn update(&mut self, graph: &Graph) -> Result<()> {
         let _span = tracing::debug_span!("update", nodes = graph.description.nodes.len()).entered();
@@ -53,7 +59,12 @@ impl Executable {
     }
 
     /// Like [`update`](Self::update), with the same rules for handles and disabled nodes, but
-    /// instantiates `graph` if an update is refused. On an error the executable is unchanged.
+    /// instantiates `graph` if an update is refused.
+    ///
+    /// # Errors
+    ///
+    /// Those of `update` other than a refusal, and those of [`Graph::instantiate`]. The executable
+    /// is then unchanged.
     pub fn update_or_reinstantiate(&mut self, graph: &Graph) -> Result<Updated> {
         let (node, reason) = match self.update(graph) {
             Err(Error::Update { node, reason }) => (node, reason),

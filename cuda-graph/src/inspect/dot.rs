@@ -72,12 +72,22 @@ impl DriverDotOptions {
 
 impl Graph {
     /// The graph in Graphviz's DOT language, with its labels, and its bodies as clusters.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes of a captured segment.
     pub fn to_dot(&self) -> Result<String> {
         Ok(render(&View::of(&self.description)?))
     }
 
     /// The driver's own DOT for the graph as it would be instantiated, with the nodes that this
     /// crate adds and without labels.
+    ///
+    /// # Errors
+    ///
+    /// [`Problem::SingleUse`] if a segment that captured allocations or conditionals shares the
+    /// graph with other nodes, and [`Error::Io`] if there is no temporary file for the driver to
+    /// write.
     #[doc(alias = "cuGraphDebugDotPrint")]
     pub fn to_driver_dot(&self, options: DriverDotOptions) -> Result<String> {
         Activity::allow_eager()?;

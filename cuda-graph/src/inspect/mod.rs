@@ -44,12 +44,20 @@ pub struct Edge {
 
 impl Graph {
     /// Every node at every depth, captured ones too, in the order of adding.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes of a captured segment.
     #[doc(alias = "cuGraphGetNodes")]
     pub fn nodes(&self) -> Result<Vec<NodeInfo>> {
         nodes(&self.description)
     }
 
     /// Every edge at every depth, captured ones too.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot read the nodes of a captured segment.
     #[doc(alias = "cuGraphGetEdges")]
     pub fn edges(&self) -> Result<Vec<Edge>> {
         edges(&self.description)

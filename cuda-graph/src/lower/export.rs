@@ -34,7 +34,10 @@ impl Graph {
     /// the launch's stream, while you queue one. Two of them must not run at once, since they share
     /// loop counters and temporaries. A callback's panic is contained, but reported to nobody.
     ///
-    /// An unfreed temporary, or a segment that captured allocations or conditionals, is refused.
+    /// # Errors
+    ///
+    /// [`Problem::UnfreedTemporary`], or [`Problem::SingleUse`] for a segment that captured
+    /// allocations or conditionals.
     #[doc(alias = "CUgraph", alias = "cudaGraph_t")]
     pub fn export(&self) -> Result<ExportedGraph> {
         Activity::allow_eager()?;
@@ -73,8 +76,13 @@ impl ExportedGraph {
     /// Adds the work to the capture that is open on `stream`, as one child node.
     ///
     /// The capture declares the graph's buffers as if guards had opened them, and keeps all that
-    /// the work uses. The driver refuses a child that has conditionals or temporaries. A stream
-    /// that is not being captured gives [`CaptureError::NotCapturing`].
+    /// the work uses.
+    ///
+    /// # Errors
+    ///
+    /// [`CaptureError::NotCapturing`] if the stream is not being captured, and
+    /// [`Error::ForeignContext`] if it is another context's. The driver refuses a child that has
+    /// conditionals or temporaries.
     pub fn record(&self, stream: &Arc<CudaStream>) -> Result<()> {
         Activity::allow_driver()?;
         let description = &self.origin.description;

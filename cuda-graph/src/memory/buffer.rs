@@ -103,6 +103,10 @@ impl<T: Pod> Buffer<T> {
     ///
     /// In a capture of `stream` the memory is allocated once and outlives the capture, and the
     /// zeroing is recorded.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Layout`] if the size overflows, and [`Error::Driver`] if the device has no room.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         Activity::allow_driver()?;
         let buffer = Self::uninitialised(stream, len)?;
@@ -114,6 +118,10 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Allocates a copy of `data`. Transfers will use `stream`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](Self::zeros), and [`Error::InCapture`] in a capture.
     pub fn from_slice(stream: &Arc<CudaStream>, data: &[T]) -> Result<Self> {
         Activity::allow_eager()?;
         let buffer = Self::uninitialised(stream, data.len())?;
@@ -122,6 +130,10 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Takes over a cudarc slice without copying. Transfers will use the slice's stream.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InCapture`] or [`Error::StreamCapturing`] in a capture. The slice is then released.
     pub fn adopt(slice: CudaSlice<T>) -> Result<Self> {
         let home = Lane::of(slice.stream());
         let idle = Activity::allow_eager().and_then(|()| home.context().bind());
@@ -140,7 +152,9 @@ impl<T: Pod> Buffer<T> {
     /// dropped on one of your threads, after the last handle, graph and launch that can reach the
     /// memory. That thread first waits for eager work on it. Transfers will use `stream`.
     ///
-    /// An address that is misaligned, or unknown to the driver, is an error.
+    /// # Errors
+    ///
+    /// [`Error::Layout`] if the address is misaligned, or the range is unknown to the driver.
     ///
     /// # Safety
     ///
@@ -179,7 +193,11 @@ impl<T: Pod> Buffer<T> {
     /// reverse of [`adopt`](Self::adopt).
     ///
     /// No other handle, guard, graph or executable may hold the memory. The buffer must start where
-    /// its allocation does, and not come from [`from_raw`](Self::from_raw). An error hands it back.
+    /// its allocation does, and not come from [`from_raw`](Self::from_raw).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotSoleOwner`] if one of those does not hold. The error hands the buffer back.
     pub fn into_cuda_slice(mut self) -> Result<CudaSlice<T>, IntoSliceError<T>> {
         match self.give_up() {
             Ok(address) => {
@@ -212,11 +230,21 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Opens the buffer for cudarc work on `stream` that reads it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if a guard that conflicts is open on the host or on another stream, and
+    /// [`Error::ForeignContext`] if `stream` is another context's. [`Error::StreamCapturing`] if
+    /// the work would have to wait for a stream that is being captured.
     pub fn read(&self, stream: &Arc<CudaStream>) -> Result<ReadGuard<T>> {
         Ok(ReadGuard::new(self.open(stream, false)?, self.len()))
     }
 
     /// Opens the buffer for cudarc work on `stream` that writes it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`read`](Self::read).
     pub fn write(&self, stream: &Arc<CudaStream>) -> Result<WriteGuard<T>> {
         Ok(WriteGuard::new(self.open(stream, true)?, self.len()))
     }
@@ -225,6 +253,10 @@ impl<T: Pod> Buffer<T> {
     ///
     /// In a capture this declares what [`Kernel::accumulates`](crate::Kernel::accumulates) does.
     /// Otherwise it is [`write`](Self::write).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`read`](Self::read).
     pub fn accumulate(&self, stream: &Arc<CudaStream>) -> Result<WriteGuard<T>> {
         let opened = Opened::new(self.accumulates(), &self.home, stream)?;
         Ok(WriteGuard::new(opened, self.len()))
@@ -234,6 +266,11 @@ impl<T: Pod> Buffer<T> {
     ///
     /// Up to 64 KiB, this does not wait for the device. That makes it the way to pass a time step
     /// or coefficients to a graph: write them into a small buffer before each launch.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`] unless `data` is as long as the buffer, [`Error::InCapture`] in a capture,
+    /// and those of [`write`](Self::write).
     pub fn copy_from_slice(&self, data: &[T]) -> Result<()> {
         check_length(self.len(), data.len())?;
         Activity::allow_eager()?;
@@ -245,6 +282,10 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Waits for earlier writes, and copies the elements to the host.
+    ///
+    /// # Errors
+    ///
+    /// A device fault, [`Error::InCapture`] in a capture, and those of [`read`](Self::read).
     pub fn to_vec(&self) -> Result<Vec<T>> {
         Activity::allow_eager()?;
         let mut data = vec![T::zeroed(); self.len()];

@@ -40,6 +40,11 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Allocates `len` zeros in the stream's context.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Layout`] if the size overflows, [`Error::Driver`] if the memory cannot be had, and
+    /// [`Error::InCapture`] in a capture.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         Activity::allow_eager()?;
         crate::reclaim::drain();
@@ -52,6 +57,10 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Allocates a copy of `data` in the stream's context.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](Self::zeros).
     pub fn from_slice(stream: &Arc<CudaStream>, data: &[T]) -> Result<Self> {
         let buffer = Self::zeros(stream, data.len())?;
         buffer.host_mut()?.copy_from_slice(data)?;
@@ -61,6 +70,11 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Takes over a cudarc slice of the stream's context without copying.
     ///
     /// cudarc's `alloc_pinned` gives write-combined memory, which is slow for the host to read.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignContext`] if the slice is another context's, and [`Error::InCapture`] in a
+    /// capture. The slice is then released.
     pub fn adopt(stream: &Arc<CudaStream>, mut slice: PinnedHostSlice<T>) -> Result<Self>
     where
         T: ValidAsZeroBits,
@@ -90,16 +104,28 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Waits for earlier writes, and opens the buffer for the host to read.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if a guard that conflicts is open, or a device fault.
     pub fn host(&self) -> Result<HostGuard<T>> {
         HostGuard::open(self.reads(), self.len())
     }
 
     /// Waits for all earlier use, and opens the buffer for the host to write.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`host`](Self::host).
     pub fn host_mut(&self) -> Result<HostGuardMut<T>> {
         HostGuard::open(self.writes(), self.len()).map(HostGuardMut)
     }
 
     /// Opens the buffer for cudarc work on `stream` that reads it, such as `memcpy_dtod`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Buffer::read`](crate::Buffer::read).
     pub fn read(&self, stream: &Arc<CudaStream>) -> Result<ReadGuard<T>> {
         Ok(ReadGuard::new(
             Opened::new(self.reads(), &self.home, stream)?,
@@ -108,6 +134,10 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Opens the buffer for cudarc work on `stream` that writes it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Buffer::read`](crate::Buffer::read).
     pub fn write(&self, stream: &Arc<CudaStream>) -> Result<WriteGuard<T>> {
         Ok(WriteGuard::new(
             Opened::new(self.writes(), &self.home, stream)?,
@@ -205,6 +235,10 @@ impl<T: Copy> HostGuardMut<T> {
     }
 
     /// Overwrites the elements with as many others.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Length`] unless `data` is as long as the buffer.
     pub fn copy_from_slice(&mut self, data: &[T]) -> Result<()> {
         check_length(self.0.elements.len(), data.len())?;
         // SAFETY: only the host writes them.

@@ -24,6 +24,10 @@ pub struct GraphMemory {
 
 impl GraphMemory {
     /// Reads the counters of the context's device.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InCapture`](crate::Error::InCapture) in a capture, or if the driver fails.
     #[doc(alias = "cuDeviceGetGraphMemAttribute")]
     pub fn of(context: &CudaContext) -> Result<Self> {
         Activity::allow_eager()?;
@@ -37,6 +41,10 @@ impl GraphMemory {
     }
 
     /// Gives back what no running or queued graph needs, and resets the peaks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InCapture`](crate::Error::InCapture) in a capture, or if the driver fails.
     #[doc(alias = "cuDeviceGraphMemTrim")]
     pub fn trim(context: &CudaContext) -> Result<()> {
         Activity::allow_eager()?;

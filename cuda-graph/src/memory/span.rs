@@ -140,12 +140,21 @@ macro_rules! span_methods {
             }
 
             /// A part of the same memory.
+            ///
+            /// # Errors
+            ///
+            /// [`Error::OutOfBounds`](crate::Error::OutOfBounds) if the range does not fit.
             pub fn slice(&self, range: impl std::ops::RangeBounds<usize>) -> crate::Result<Self> {
                 let span = self.span.slice(range)?;
                 Ok(Self { span, $($field: self.$field.clone()),* })
             }
 
             /// The same bytes as another element type.
+            ///
+            /// # Errors
+            ///
+            /// [`Error::Layout`](crate::Error::Layout) unless the bytes are a whole number of `U`,
+            /// and aligned for it.
             pub fn cast<U: bytemuck::Pod>(&self) -> crate::Result<$name<U>> {
                 let span = self.span.cast()?;
                 Ok($name { span, $($field: self.$field.clone()),* })

@@ -21,6 +21,10 @@ pub struct RawFunction(pub(super) Arc<Function>);
 impl RawFunction {
     /// Wraps the driver's handle. `owner` lives as long as any clone, graph or launch needs it.
     ///
+    /// # Errors
+    ///
+    /// If the driver cannot describe the function.
+    ///
     /// # Safety
     ///
     /// `handle` must be a function of `context`, and stay loaded for as long as `owner` lives.

@@ -5,6 +5,11 @@ use crate::{Error, Graph, Node, NodeId, Operation, Result};
 
 impl Graph {
     /// The typed handle of a node, such as a captured one from [`nodes`](Self::nodes).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] for another graph's id, and [`Error::Lookup`] if the node is of
+    /// another kind.
     pub fn node<O: Operation>(&self, id: NodeId) -> Result<Node<O>> {
         let site = self.description.site(id)?;
         let fits = self.description.kind(site)? == O::KIND;
@@ -14,6 +19,10 @@ impl Graph {
     }
 
     /// The one node of this kind, at any depth, that has `label`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lookup`] if there is none, or more than one.
     pub fn find<O: Operation>(&self, label: &str) -> Result<Node<O>> {
         let found = self
             .description
@@ -29,6 +38,11 @@ impl Graph {
     }
 
     /// The copy, inside `child`, of a node of the graph that was added as that child.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ForeignNode`] if `child` is not in this graph, and [`Error::Lookup`] unless it has
+    /// exactly one copy of `original`.
     pub fn nested<O: Operation>(&self, child: Node<Self>, original: Node<O>) -> Result<Node<O>> {
         let (description, NodeId { serial, part }) = (&self.description, original.id());
         let copies = (description.inside(description.index(child.id())?))
