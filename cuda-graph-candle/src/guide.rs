@@ -10,11 +10,11 @@
 
 /// [README#depending-on-it]: crate::guide#other-pages
 /// [benchmarks#results]: crate::guide#other-pages
-/// [core]: cuda_graph::Builder
+/// [core]: crate::guide#other-pages
 /// [examples/stepper.rs]: crate::guide#other-pages
 /// [intercept/exports.rs]: crate::guide#other-pages
 /// [optimizer]: crate::guide#other-pages
-/// [profiling]: cuda_graph::Profile
+/// [profiling]: crate::guide#other-pages
 /// [serving]: crate::guide::serving
 /// [serving#buckets]: crate::guide::serving#buckets
 /// [serving#threads]: crate::guide::serving#threads

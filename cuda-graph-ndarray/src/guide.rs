@@ -10,6 +10,6 @@
 
 /// [README#depending-on-it]: crate::guide#other-pages
 /// [benchmarks]: crate::guide#other-pages
-/// [profiling]: cuda_graph::Profile
+/// [profiling]: crate::guide#other-pages
 #[doc = include_str!("../docs/ndarray.md")]
 pub mod ndarray {}
