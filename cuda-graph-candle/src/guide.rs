@@ -4,7 +4,7 @@
 //!
 //! A link that leads here is to a file that is not part of this reference. The package and the
 //! repository have the `README.md`, the examples and the `docs` folder, with the other crates' guides,
-//! `optimizer.md`, `benchmarks.md`, `troubleshooting.md` and `development.md`.
+//! `benchmarks.md`, `troubleshooting.md` and `development.md`.
 
 // A page defines its links as files. The definitions here come first, and so win.
 
@@ -13,7 +13,7 @@
 /// [core]: crate::guide#other-pages
 /// [examples/stepper.rs]: crate::guide#other-pages
 /// [intercept/exports.rs]: crate::guide#other-pages
-/// [optimizer]: crate::guide#other-pages
+/// [optimizer]: crate::guide::optimizer
 /// [profiling]: crate::guide#other-pages
 /// [serving]: crate::guide::serving
 /// [serving#buckets]: crate::guide::serving#buckets
@@ -23,10 +23,15 @@
 #[doc = include_str!("../docs/candle.md")]
 pub mod candle {}
 
+/// [benchmarks]: crate::guide#other-pages
+/// [candle#memory]: crate::guide::candle#memory
+#[doc = include_str!("../docs/optimizer.md")]
+pub mod optimizer {}
+
 /// [candle#graphed]: crate::guide::candle#graphed
 /// [candle#limits]: crate::guide::candle#limits
 /// [candle#stepper]: crate::guide::candle#stepper
-/// [optimizer]: crate::guide#other-pages
+/// [optimizer]: crate::guide::optimizer
 #[doc = include_str!("../docs/serving.md")]
 pub mod serving {}
 

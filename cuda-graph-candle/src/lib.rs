@@ -19,8 +19,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Start with [the guide](guide::candle). Others cover [serving](guide::serving),
-//! [training](guide::training) and [generating text in one launch](guide::decode).
+//! Start with [the guide](guide::candle). Others cover [the optimiser](guide::optimizer),
+//! [serving](guide::serving), [training](guide::training) and
+//! [generating text in one launch](guide::decode).
 //!
 //! # Scope
 //!
