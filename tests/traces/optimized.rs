@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 use candle_transformers::models::llama;
-use cuda_graph_candle::{Graphed, Optimization, Stepper};
+use cuda_graph_candle::{Graphed, Optimization, Segments, Stepper};
 use cuda_graph_tests::models::configs::{self, VOCABULARY};
 use cuda_graph_tests::models::{noise, tokens, weights};
 
@@ -48,6 +48,97 @@ fn a_growing_cache_needs_no_plan_for_each_token() -> Result<()> {
             "{}",
             stepper.report()
         );
+        Ok(())
+    })
+}
+
+/// The report after each of `calls` steps, which are given a long vector and their number.
+fn reports(
+    calls: usize,
+    step: impl Fn(&Tensor, usize) -> candle_core::Result<Tensor>,
+) -> Result<Vec<Optimization>> {
+    let device = Device::new_cuda(0)?;
+    let (mut stepper, x) = (
+        Stepper::new(&device)?.optimized(),
+        noise(0, 4096, DType::F32, &device)?,
+    );
+    let report = |call| {
+        stepper.run(|| step(&x, call))?;
+        drain();
+        Ok(stepper.optimization())
+    };
+    (0..calls).map(report).collect()
+}
+
+#[test]
+fn views_that_never_simplify_and_long_stacks_are_cut_into_kernels() -> Result<()> {
+    isolated(|| {
+        let shuffled = reports(2, |x, _| {
+            let shuffle = |x: Tensor, _| x.reshape((6, 35))?.t()?.contiguous()? + 1.0;
+            (0..40).try_fold(x.narrow(0, 0, 210)?, shuffle)
+        })?;
+        let stacked = reports(2, |x, _| {
+            let parts = (0..600).map(|part| x.narrow(0, 4 * part, 4));
+            Tensor::stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)
+        })?;
+        for last in [&shuffled[1], &stacked[1]] {
+            ensure_optimized(last)?;
+            ensure!((2..last.ops / 4).contains(&last.kernels), "{last}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn views_at_changing_alignments_settle() -> Result<()> {
+    isolated(|| {
+        let reports = reports(40, |x, call| {
+            let part = |k: usize| x.narrow(0, 100 * k + call * (k + 1) % 7, 64)?.exp();
+            (1..6).try_fold(part(0)?, |sum, k| sum + part(k)?)
+        })?;
+        ensure_optimized(&reports[39])?;
+        ensure!(reports[39].plans == reports[8].plans, "{}", reports[39]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_step_that_never_settles_stops_planning_and_says_so() -> Result<()> {
+    isolated(|| {
+        let reports = reports(45, |x, call| {
+            x.narrow(0, 0, 4 * (call + 2))?
+                .reshape((1, 1, 2, ()))?
+                .max_pool2d(2)
+        })?;
+        let refusals = reports
+            .iter()
+            .filter_map(|report| report.failure.as_deref());
+        ensure!(
+            refusals
+                .filter(|why| why.contains("too many plans"))
+                .count()
+                >= 20
+        );
+        ensure!((16..24).contains(&reports[44].plans), "{}", reports[44]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_segment_whose_results_are_all_dropped_is_still_added() -> Result<()> {
+    isolated(|| {
+        let device = Device::new_cuda(0)?;
+        let (segments, x) = (
+            Segments::new(&device)?.optimized(),
+            noise(0, 8, DType::F32, &device)?,
+        );
+        let mut builder = segments.builder();
+        x.exp()?;
+        segments.add(&mut builder, || x.exp().map(drop))?;
+        let graph = builder.finish()?;
+        drain();
+        graph.instantiate()?.launch()?;
+        ensure!(!drain().is_empty(), "nothing has run");
         Ok(())
     })
 }

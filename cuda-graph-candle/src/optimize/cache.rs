@@ -85,7 +85,7 @@ impl Cache {
                 step: self.step,
                 seen_in_step: 1,
             });
-        let guess = entry.histories[entry.seen_in_step - 1].guess_after(reading);
+        let guess = entry.histories[entry.seen_in_step - 1].guess_after(reading, usage);
         let make = || {
             let compiled = Arc::new(Compiled::new(Scheme::new(reading, guess, gpu), compile)?);
             Fitted::new(&compiled, reading).ok_or_else(|| UNPLANNED.to_owned())

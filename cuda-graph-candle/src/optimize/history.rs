@@ -2,6 +2,7 @@
 
 use cuda_graph_compiler::size::Fit;
 
+use super::Usage;
 use super::reading::Reading;
 
 /// How many calls a scheme is generalised from.
@@ -31,7 +32,7 @@ impl History {
         }
     }
 
-    pub(super) fn guess_after(&mut self, miss: &Reading) -> Guess {
+    pub(super) fn guess_after(&mut self, miss: &Reading, usage: Usage<'_>) -> Guess {
         self.calls.retain(|numbers| *numbers != miss.numbers);
         if self.calls.len() == CALLS {
             self.calls.remove(CALLS / 3);
@@ -45,7 +46,9 @@ impl History {
         }
         let calls = Vec::from_iter(self.calls.iter().rev().map(Vec::as_slice));
         let fit = Fit::of(&calls, |number| miss.structure.is_size[number]);
-        let others = calls[1..].iter().filter(|_| calls.len() >= RESTLESS);
+        // A graph that replays is worth a plan of its own.
+        let is_restless = matches!(usage, Usage::Once) && calls.len() >= RESTLESS;
+        let others = calls[1..].iter().filter(|_| is_restless);
         Guess {
             others: others.map(|numbers| fit.symbols(numbers)).collect(),
             alignments: self.alignments.clone(),

@@ -7,8 +7,10 @@ use candle_nn::ops::softmax_last_dim;
 use cuda_graph_candle::Stepper;
 use cuda_graph_tests::models::noise;
 
+use super::contract::{Errors, was_optimized};
 use super::scenario::{must_match, pure_like_eager};
 use crate::matrix::check::each;
+use crate::random::precision::rounding;
 use crate::support::gpu;
 
 /// Runs `step` for each size, and requires a kernel whose name starts with `stem` in the last.
@@ -111,4 +113,19 @@ fn the_argmax_of_a_long_row_settles_ties_and_nan_as_eager_does() -> Result<()> {
             Ok(())
         },
     )
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_sum_of_odd_length_is_as_exact_as_eager() -> Result<()> {
+    let device = gpu()?;
+    each("sum", &[8191, 50_021, 1_000_003], |_, length| {
+        let x = Tensor::full(0.1_f32, length, &device)?.contiguous()?;
+        let sum = || Ok([f64::from(x.sum_all()?.to_scalar::<f32>()?)]);
+        let mut stepper = Stepper::new(&device)?.optimized();
+        let eager = stepper.run(sum)?;
+        let (optimized, exact) = (stepper.run(sum)?, [f64::from(0.1_f32) * length as f64]);
+        was_optimized(&stepper.optimization())?;
+        Errors::new(&optimized, &eager, &exact, rounding(F32)).check()
+    })
 }

@@ -16,7 +16,7 @@ use super::memory::{Lifted, Memory, UNUSUAL};
 use super::reading::{Item, Pointer, Work};
 use crate::trace::{Meaning, Operation};
 
-const UNKNOWN: &str = "it is not one of the operations that the optimiser knows";
+const UNKNOWN: &str = "it is not a computation that the optimiser knows";
 const UNTYPED: &str = "no operation shows the type of what it writes";
 
 struct Lifter<'a, 'b> {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use crate::size::{Assumptions, Size, gcd};
 
-const MAX_DEPTH: usize = 4;
+const MAX_DEPTH: usize = 6;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Base {
