@@ -40,7 +40,7 @@ matrix! {
     modernbert: evaluated(modernbert, F32) == [17];
     t5: evaluated(t5, F32) == [18, 26];
     whisper: evaluated(whisper, F32) == [17, 24];
-    resnet: evaluated(resnet, F32) == [35];
+    resnet: evaluated(resnet, F32) == [36];
     vit: evaluated(vit, F32) == [17];
     unet: evaluated(unet, F32) == [121];
     llama: evaluated(llama, F32) == [20];
