@@ -13,7 +13,7 @@ pub struct Optimization {
     pub kernels: usize,
     /// The ops of that step that ran as they were.
     pub left_alone: Vec<LeftAlone>,
-    /// How many plans have been made in all. It stops growing once the shapes have settled.
+    /// How many plans have been made in all. A long step takes several.
     pub plans: u64,
     /// How many kernels have been compiled in all.
     pub compiled: u64,
@@ -37,6 +37,9 @@ pub struct LeftAlone {
 
 impl fmt::Display for Optimization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::default() {
+            return f.write_str("no step has been optimised: that needs `optimized`, a GPU and a call after the warm-up");
+        }
         write!(
             f,
             "{} ops as {} kernels; {} plans and {} kernels compiled in {:.2?}",

@@ -125,6 +125,27 @@ fn a_step_that_never_settles_stops_planning_and_says_so() -> Result<()> {
 }
 
 #[test]
+fn a_step_that_fails_is_not_planned() -> Result<()> {
+    isolated(|| {
+        let device = Device::new_cuda(0)?;
+        let (mut stepper, x) = (
+            Stepper::new(&device)?.optimized(),
+            noise(0, (4, 4), DType::F32, &device)?,
+        );
+        stepper.run(|| step(&x))?;
+        let mut kept = None;
+        ensure!(stepper.run(|| kept.insert(step(&x)?).reshape(3)).is_err());
+        let failed = stepper.optimization();
+        ensure!(
+            failed.failure.is_some() && (failed.plans, failed.kernels) == (0, 4),
+            "{failed}"
+        );
+        stepper.run(|| step(&x))?;
+        ensure_optimized(&stepper.optimization())
+    })
+}
+
+#[test]
 fn a_segment_whose_results_are_all_dropped_is_still_added() -> Result<()> {
     isolated(|| {
         let device = Device::new_cuda(0)?;

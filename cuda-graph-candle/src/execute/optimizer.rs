@@ -70,8 +70,12 @@ impl Optimizer {
             self.report.left_alone.clear();
         }
         let (own, captured) = ops.split_at(piece.captured_from.unwrap_or(ops.len()));
-        let rewritten = self
-            .fit(own, ops, usage)
+        let fitted = match piece.stop {
+            // Such a piece is unlikely to come again, so it is not worth a plan.
+            Some(stop) => Err(stop.reason().into()),
+            None => self.fit(own, ops, usage),
+        };
+        let rewritten = fitted
             .and_then(|fitted| Ok((self.rewrite(&fitted, own, piece, usage.movable())?, fitted)));
         self.report.ops += count(ops);
         match rewritten {
@@ -171,6 +175,10 @@ impl Optimizer {
     }
 
     fn note_left_alone(&mut self, op: &Op, reason: &'static str) {
+        let reason = match op {
+            Op::Upload { .. } => "only an upload of up to 256 bytes into a new tensor is fused",
+            _ => reason,
+        };
         let (all, name) = (&mut self.report.left_alone, op.label());
         match all
             .iter_mut()

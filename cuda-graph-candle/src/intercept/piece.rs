@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cuda_graph::{Fallback, Segment};
 
+use super::stop::Stop;
 use crate::Result;
 use crate::device::gpu::Gpu;
 use crate::memory::arena::{Arena, Block, Chunk, Shortage};
@@ -22,6 +23,8 @@ pub(crate) struct Piece {
     pub(crate) slots: Vec<Arc<Block>>,
     /// The chunks that it has allocated from or freed into.
     pub(crate) chunks: Vec<Arc<Chunk>>,
+    /// Why the step is not traced beyond it.
+    pub(crate) stop: Option<Stop>,
     workspace: Arc<Arena>,
 }
 
@@ -48,6 +51,7 @@ impl Piece {
             staging: Staging::new(&pools.staging),
             slots: Vec::new(),
             chunks: Vec::new(),
+            stop: None,
             workspace: pools.workspace.clone(),
         }
     }

@@ -130,7 +130,10 @@ impl State {
             Halt::Stop(stop) if !tracer.runs_now() => Err(Error::NotRecordable {
                 reason: stop.reason(),
             }),
-            Halt::Stop(stop) => tracer.launch(pending).map(|()| stop),
+            Halt::Stop(stop) => {
+                pending.piece.stop = Some(stop);
+                tracer.launch(pending).map(|()| stop)
+            }
             Halt::Lost(error) => Err(error),
         };
         self.has_run = tracer.launched > 0 || step.is_shared.load(Ordering::Acquire);

@@ -17,7 +17,7 @@ use super::reading::{Item, Pointer, Work};
 use crate::trace::{Meaning, Operation};
 
 const UNKNOWN: &str = "it is not a computation that the optimiser knows";
-const UNTYPED: &str = "no operation shows the type of what it writes";
+const UNTYPED: &str = "no fused operation uses its result";
 
 struct Lifter<'a, 'b> {
     memory: &'b mut Memory<'a>,
