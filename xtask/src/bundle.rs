@@ -58,7 +58,7 @@ fn pack(workspace: &Workspace, dir: &Path, mut programs: Vec<PathBuf>) -> Result
         .run()?;
     cmd!(
         sh,
-        "xz --threads=1 --x86 --lzma2=preset=1,dict={dictionary} programs.tar"
+        "xz --threads=1 --x86 --lzma2=preset=1,mode=normal,nice=64,depth=8,dict={dictionary} programs.tar"
     )
     .run()?;
     sh.remove_path("programs")?;
