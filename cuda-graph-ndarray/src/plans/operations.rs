@@ -265,7 +265,7 @@ fn the_toolkit_cannot_see_an_integer_absolute_value() -> anyhow::Result<()> {
         .compile(&plan.dialect.module(&plan.sources))?
         .to_src();
     assert!(
-        ptx.contains("[opaque_zero]") && !ptx.contains("abs.s"),
+        ptx.contains("%nctaid.z") && !ptx.contains("abs.s"),
         "{ptx}"
     );
     Ok(())

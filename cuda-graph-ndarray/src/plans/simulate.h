@@ -8,12 +8,11 @@
 
 #define __device__
 #define __global__
-#define __constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
 
-struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
+struct { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
 struct uint4 { unsigned word[4]; };
 
 const unsigned BLOCK = 256;
@@ -80,7 +79,7 @@ long long __double_as_longlong(double a) { return __builtin_bit_cast(long long, 
 
 void launch(unsigned x, unsigned y, void (*call)()) {
   static char stacks[BLOCK][1 << 16];
-  kernel = call, gridDim = {x, y};
+  kernel = call, gridDim = {x, y, 1};
   for (unsigned block = 0; block < x * y; ++block) {
     blockIdx = {block % x, block / x};
     for (unsigned thread = 0; thread < BLOCK; ++thread) {

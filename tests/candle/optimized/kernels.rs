@@ -103,7 +103,7 @@ fn the_argmax_of_a_long_row_settles_ties_and_nan_as_eager_does() -> Result<()> {
                 Ok([Tensor::from_vec(values, (6, length), &device)?.to_dtype(dtype)?])
             };
             let reports = pure_like_eager(&device, inputs, |[x]| {
-                let x = (0..8).try_fold(x.clone(), |x, _| x + 1.0)?;
+                let x = (0..16).try_fold(x.clone(), |x, _| x + 1.0)?;
                 Ok(vec![x.argmax(D::Minus1)?, x.argmin(D::Minus1)?])
             })?;
             ensure!(

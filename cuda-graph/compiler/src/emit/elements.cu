@@ -55,7 +55,8 @@ INLINE f64 normal_cdf(f64 a) { return normcdf(a); }
 
 // NVIDIA's compilers take an absolute value to be non-negative, and fold a negation into its user.
 // Both are wrong for the lowest integer. They cannot know that this is zero, so they see neither.
-__constant__ u32 opaque_zero;
+// No grid that negates integers has a third axis. A constant bank would slow every launch.
+INLINE u32 opaque_zero() { return gridDim.z - 1; }
 
 // Integers wrap, and give 0 for a division by zero. U is an unsigned type to work in.
 // Division turns 0 and -1 into 1 without a branch: NVRTC would copy the loop for each such branch.
@@ -63,7 +64,7 @@ __constant__ u32 opaque_zero;
   INLINE T add(T a, T b) { return U(a) + U(b); }                                                   \
   INLINE T sub(T a, T b) { return U(a) - U(b); }                                                   \
   INLINE T mul(T a, T b) { return U(a) * U(b); }                                                   \
-  INLINE T negate(T a) { return U(opaque_zero) - U(a); }                                           \
+  INLINE T negate(T a) { return U(opaque_zero()) - U(a); }                                           \
   INLINE T magnitude(T a) { return i64(a) < 0 ? negate(a) : a; }                                   \
   INLINE T divisor(T b) { return U(b) + U(b == 0) + 2 * U(i64(b) == -1); }                         \
   INLINE T divide(T a, T b) { return U(a / divisor(b)) * (U(b != 0) - 2 * U(i64(b) == -1)); }      \
