@@ -264,10 +264,7 @@ fn the_toolkit_cannot_see_an_integer_absolute_value() -> anyhow::Result<()> {
     let ptx = Compiler::new((99, 0))?
         .compile(&plan.dialect.module(&plan.sources))?
         .to_src();
-    assert!(
-        ptx.contains("%nctaid.z") && !ptx.contains("abs.s"),
-        "{ptx}"
-    );
+    assert!(ptx.contains("%nctaid.z") && !ptx.contains("abs.s"), "{ptx}");
     Ok(())
 }
 
