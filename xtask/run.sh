@@ -302,7 +302,8 @@ measure() {
   local kind=$1 name=$2 log=$scratch/log
   shift 2
   limited "$log" "$@"
-  grep -a '^{".*}$' "$log" | tee -a "$results"
+  # Libraries print JSON of their own, as PyTorch's autotuner does.
+  grep -aE '^\{"(case|peer)":.*\}$' "$log" | tee -a "$results"
   [[ -z $problem ]] || printf '{"%s": "%s", "error": "%s"}\n' "$kind" "$name" "$problem" >>"$results"
   record "$name" "$problem" "$log"
 }

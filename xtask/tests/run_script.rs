@@ -34,7 +34,7 @@ case $1 in
   --list) printf '%s\n' fast other wrong ;;
   --list-optimized) echo other ;;
   wrong) echo 'replay gave 1'; exit 1 ;;
-  *) echo chatter; echo "{\"case\":\"$1\"}"; echo "alone: ${BENCH_ONLY_OPTIMIZED-}, profile: ${BENCH_PROFILE-}" ;;
+  *) echo chatter; echo '{"chatter":1}'; echo "{\"case\":\"$1\"}"; echo "alone: ${BENCH_ONLY_OPTIMIZED-}, profile: ${BENCH_PROFILE-}" ;;
 esac
 "#;
 
@@ -62,7 +62,7 @@ impl Host {
         host.script("programs/bench", BENCH)?;
         host.script("programs/demo", r#"echo "embedded with $*""#)?;
         host.script("bin/nvidia-smi", "echo 'Fake GPU, 1.2'")?;
-        host.script("bin/python3", r#"echo "{\"filter\":\"${*: -1}\"}""#)?;
+        host.script("bin/python3", r#"echo "{\"peer\":\"${*: -1}\"}""#)?;
         host.script(
             "bin/compute-sanitizer",
             r#"while [[ $1 == --* ]]; do shift 2; done; "$@"; [[ $* != *meet_b* ]] || exit 99"#,
@@ -182,7 +182,7 @@ fn a_failed_case_leaves_the_others_measured() -> Result<()> {
         r#"{"commit": "abc", "gpu": "Fake GPU", "driver": "1.2"}"#,
         r#"{"case":"fast"}"#,
         r#"{"case": "wrong", "error": "exit status 1"}"#,
-        r#"{"filter":"fast,wrong"}"#,
+        r#"{"peer":"fast,wrong"}"#,
     ];
     assert_eq!(host.result("bench.jsonl")?, expected.join("\n") + "\n");
     Ok(())
@@ -193,7 +193,7 @@ fn the_optimized_cases_and_their_peer_can_be_chosen() -> Result<()> {
     let host = Host::new()?;
     host.script(
         "bin/python3",
-        r#"echo "{\"peers\":\"$PEER_VARIANTS of ${*: -1}\"}""#,
+        r#"echo "{\"peer\":\"$PEER_VARIANTS of ${*: -1}\"}""#,
     )?;
     for (args, peers) in [
         ("bench --optimized", "torch-compile-graph of other"),
