@@ -72,7 +72,7 @@ impl Runner {
         let evictions = if mem::take(&mut self.is_short_of_memory) {
             cache.len().div_ceil(2)
         } else if self.graph_pools.renew() {
-            self.supply.leases.revoke();
+            self.budget.leases.revoke();
             0
         } else {
             return;

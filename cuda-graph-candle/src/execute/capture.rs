@@ -20,7 +20,7 @@ use crate::intercept::process::TABLE;
 use crate::intercept::recorder::{self, Ending, Recorder};
 use crate::intercept::stop::Stop;
 use crate::intercept::tracer::{Purpose, zero_survivors};
-use crate::memory::arena::{Chunk, Supply};
+use crate::memory::arena::{Budget, Chunk};
 use crate::memory::leases::Leases;
 use crate::memory::pins::WatchId;
 use crate::memory::registry::{Watch, any_is_freed};
@@ -48,7 +48,7 @@ struct Leftovers {
     /// The step's outputs, if they are meant to stay.
     shared: Vec<u64>,
     /// That of the graphs which would overwrite them.
-    supply: Option<Arc<Supply>>,
+    budget: Option<Arc<Budget>>,
 }
 
 impl Leftovers {
@@ -62,8 +62,8 @@ impl Leftovers {
     /// Stops the graphs that would overwrite them, and returns whether there are any.
     fn protect(&mut self) -> bool {
         let exist = self.exist();
-        if let Some(supply) = self.supply.take().filter(|_| exist) {
-            supply.leases.revoke();
+        if let Some(budget) = self.budget.take().filter(|_| exist) {
+            budget.leases.revoke();
         }
         exist
     }
@@ -72,7 +72,7 @@ impl Leftovers {
 /// A step that panics may leave some too.
 impl Drop for Leftovers {
     fn drop(&mut self) {
-        if self.supply.is_some() {
+        if self.budget.is_some() {
             self.protect();
         }
     }
@@ -130,13 +130,13 @@ impl Runner {
     ) -> Result<(Ending, Result<Vec<Tensor>>, Leftovers)> {
         // Outputs that the caller shares would be in the way of the runner's other graphs.
         let skips_copies = request.options.skips_copies;
-        let own_pools = skips_copies.then(|| self.graph_pools.with_own_temporaries(&self.supply));
+        let own_pools = skips_copies.then(|| self.graph_pools.with_own_temporaries(&self.budget));
         let pools = own_pools.as_ref().unwrap_or(&self.graph_pools);
         let recorder = Recorder::begin(&self.tools, pools, purpose, request.views())?;
         let leftovers = Leftovers {
             step: recorder.id,
             shared: Vec::new(),
-            supply: (!skips_copies).then(|| self.supply.clone()),
+            budget: (!skips_copies).then(|| self.budget.clone()),
         };
         let device = Device::Cuda(self.gpu.device.clone());
         let note = |(index, output): (usize, Tensor)| {
@@ -213,7 +213,7 @@ impl Runner {
                 outputs,
                 &request,
                 &mut leftovers,
-                &self.supply.leases,
+                &self.budget.leases,
             )
             .ok(),
             _ => None,
@@ -276,7 +276,7 @@ impl Runner {
                             outputs,
                             request,
                             &mut leftovers,
-                            &self.supply.leases,
+                            &self.budget.leases,
                         );
                         match candidate
                             .map_err(NotLaunched::from)
@@ -389,7 +389,7 @@ impl Runner {
         } = *piece;
         let (mut builder, lease) = (
             Graph::builder(&gpu.stream),
-            self.supply.leases.grant(chunks),
+            self.budget.leases.grant(chunks),
         );
         builder.keep((
             evidence.pins.clone(),

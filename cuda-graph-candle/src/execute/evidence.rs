@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::memory::leases::{Lease, Leases};
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::memory::registry::{Pin, Pins, Watch, any_is_freed};
 use crate::trace::{Binding, Input, Observation, Op, Trace, Verdict, verdict};
 
@@ -26,11 +26,11 @@ impl Evidence {
         let draws_from = |generator| {
             (trace.ops.iter()).any(|op| matches!(op, Op::Draw(draw) if draw.generator == generator))
         };
-        let pins = watch.pin(|thing, range| match thing {
-            Thing::Memory(_) => (addresses.within(&range).iter())
+        let pins = watch.pin(|resource, range| match resource {
+            Resource::Memory(_) => (addresses.within(&range).iter())
                 .any(|&word| binding.moved(word, &trace.inputs).is_none()),
-            Thing::Library(_) => true,
-            Thing::Generator(generator) => draws_from(generator),
+            Resource::Library(_) => true,
+            Resource::Generator(generator) => draws_from(generator),
         });
         let unproven = watch.pin(|_, range| {
             binding

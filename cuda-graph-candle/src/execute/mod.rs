@@ -36,7 +36,7 @@ use crate::intercept::piece::Piece;
 use crate::intercept::stop::Stop;
 use crate::intercept::tracer::Tools;
 use crate::intercept::{process, recorder};
-use crate::memory::arena::Supply;
+use crate::memory::arena::Budget;
 use crate::memory::leases::Lease;
 use crate::memory::pools::Pools;
 use crate::memory::registry::Pin;
@@ -59,7 +59,7 @@ pub(crate) struct Runner {
     tools: Tools,
     /// The launcher in `tools`.
     pieces: Arc<Mutex<Pieces>>,
-    supply: Arc<Supply>,
+    budget: Arc<Budget>,
     /// For steps that run in pieces.
     pools: Pools,
     /// For graphs that replay, which all share their temporaries' memory.
@@ -86,8 +86,8 @@ impl Runner {
         recorder::stop(Stop::Wait);
         check_stream(&device.cuda_stream(), target.is_exclusive)?;
         let gpu = process::gpu_of(device)?;
-        let supply = Supply::new(gpu.context(), &gpu.last_turn);
-        process::enrol(&supply);
+        let budget = Budget::new(gpu.context(), &gpu.last_turn);
+        process::register_budget(&budget);
         let catalog = Arc::default();
         let pieces = Arc::new(Mutex::new(Pieces::new(&gpu, &catalog)));
         Ok(Some(Self {
@@ -98,9 +98,9 @@ impl Runner {
                 optimizes: false,
             },
             pieces,
-            pools: Pools::for_pieces(&supply),
-            graph_pools: Pools::for_graphs(&supply),
-            supply,
+            pools: Pools::for_pieces(&budget),
+            graph_pools: Pools::for_graphs(&budget),
+            budget,
             in_flight: VecDeque::new(),
             latest_inputs: None,
             losses: 0,
@@ -178,7 +178,7 @@ impl Runner {
     }
 
     pub(crate) fn set_budget(&self, bytes: usize) {
-        self.supply.limit.store(bytes, Ordering::Relaxed);
+        self.budget.limit.store(bytes, Ordering::Relaxed);
     }
 
     pub(crate) fn memory(&self) -> MemoryUse {
@@ -207,7 +207,7 @@ impl Runner {
 
     /// From now on a graph keeps its memory for as long as anyone has it.
     pub(crate) fn expose_graphs(&self) {
-        self.supply.leases.keep_memory();
+        self.budget.leases.keep_memory();
     }
 
     /// Waits for the device's latest turn, where that would not spoil a capture.
@@ -224,7 +224,7 @@ impl Runner {
         self.wait_until_idle();
         drop_graphs();
         cuda_graph::reclaim();
-        self.supply.trim();
+        self.budget.trim();
         cuda_graph::reclaim();
     }
 

@@ -19,7 +19,7 @@ use crate::intercept::process::TABLE;
 use crate::intercept::{forward, piece};
 use crate::memory::arena::Chunk;
 use crate::memory::leases::Lease;
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::optimize::Footprint;
 use crate::options::Options;
 use crate::sync::lock;
@@ -129,9 +129,9 @@ impl Runner {
         let storages = request
             .inputs
             .iter()
-            .map(|input| Thing::Memory(input.storage.start));
+            .map(|input| Resource::Memory(input.storage.start));
         let pins = storages.filter_map(|storage| TABLE.pin_one(storage, &self.gpu.frees));
-        self.latest_inputs = Some(self.supply.leases.grant(pins.collect()));
+        self.latest_inputs = Some(self.budget.leases.grant(pins.collect()));
         match turn {
             Err(error) if !has_run && draws.is_empty() => Err(error.into()),
             Err(error) if !has_run => Err(NotLaunched::RefusedAfterDraws(error)),

@@ -17,7 +17,7 @@ use crate::intercept::process::TABLE;
 use crate::intercept::recorder::{self, Ending, Recorder};
 use crate::intercept::stop::Stop;
 use crate::intercept::tracer::{Purpose, zero_survivors};
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::memory::registry::{Watch, any_is_freed};
 use crate::optimize::Usage;
 use crate::trace::{Kernel, Op, Trace};
@@ -40,7 +40,7 @@ impl Runner {
         }
         self.enter()?;
         // Its results stay in its arena, where another segment's temporaries would overwrite them.
-        let pools = self.graph_pools.with_own_temporaries(&self.supply);
+        let pools = self.graph_pools.with_own_temporaries(&self.budget);
         let recorder = Recorder::begin(&self.tools, &pools, Purpose::Segment, Vec::new())?;
         let id = recorder.id;
         let result = step();
@@ -89,10 +89,10 @@ impl Runner {
             });
         }
         let addresses = trace.addresses();
-        let pins = watch.pin(|thing, range| match thing {
-            Thing::Memory(_) => !addresses.within(&range).is_empty(),
-            Thing::Library(_) => true,
-            Thing::Generator(_) => false,
+        let pins = watch.pin(|resource, range| match resource {
+            Resource::Memory(_) => !addresses.within(&range).is_empty(),
+            Resource::Library(_) => true,
+            Resource::Generator(_) => false,
         });
         if has_left_tensors && any_is_freed(&pins) {
             return Err(Error::ReplacesState);

@@ -14,7 +14,7 @@ use super::process::TABLE;
 use crate::Result;
 use crate::device::gpu::Gpu;
 use crate::device::{helpers, raw};
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::memory::registry::{Pins, Watch};
 use crate::trace::{Function, Op, Product};
 
@@ -66,11 +66,15 @@ impl Catalog {
         let function = ptr::with_exposed_provenance_mut(handle);
         // SAFETY: by the caller's contract, and the watch holds unloading back.
         let module = unsafe { raw::module_of(function) };
-        let thing = module.map(Thing::Library);
-        let pin = match self.modules.iter().find(|pin| Some(pin.thing) == thing) {
+        let resource = module.map(Resource::Library);
+        let pin = match self
+            .modules
+            .iter()
+            .find(|pin| Some(pin.resource) == resource)
+        {
             Some(pin) => Some(pin.clone()),
             None => watch
-                .pin(|other, _| Some(other) == thing)
+                .pin(|other, _| Some(other) == resource)
                 .pop()
                 .inspect(|pin| self.modules.push(pin.clone())),
         };

@@ -7,7 +7,7 @@ use cuda_graph::cudarc::driver::CudaContext;
 use super::process::{self, TABLE};
 use super::{neighbours, recorder};
 use crate::device::raw::{Event, InContext, Stream};
-use crate::memory::pins::{Freed, Thing};
+use crate::memory::pins::{Freed, Resource};
 use crate::memory::registry::Held;
 
 /// An event after the work that has run on `stream`. While that is captured there is none, and the
@@ -37,7 +37,8 @@ fn work_so_far(stream: Stream, context: &Arc<CudaContext>) -> Option<Arc<Event>>
 ///
 /// The caller must own `address`, and `stream` must be alive and follow the caller's use of it.
 pub(super) unsafe fn free_memory(address: u64, stream: Stream) -> bool {
-    let freed = recorder::free(address).unwrap_or_else(|| TABLE.free(Thing::Memory(address), None));
+    let freed =
+        recorder::free(address).unwrap_or_else(|| TABLE.free(Resource::Memory(address), None));
     match freed {
         Freed {
             block: None,
@@ -78,14 +79,17 @@ pub(super) unsafe fn free_memory(address: u64, stream: Stream) -> bool {
     true
 }
 
-/// Returns false if nothing needs `thing`, so that the caller destroys it.
-pub(super) fn hold_back(thing: Thing, destroy: impl FnOnce() -> u32 + Send + 'static) -> bool {
-    let Some(pin) = TABLE.free(thing, None).pin else {
+/// Returns false if nothing needs `resource`, so that the caller destroys it.
+pub(super) fn hold_back(
+    resource: Resource,
+    destroy: impl FnOnce() -> u32 + Send + 'static,
+) -> bool {
+    let Some(pin) = TABLE.free(resource, None).pin else {
         return false;
     };
     let destroy = move || {
         let status = destroy();
-        tracing::debug!(?thing, status, "released");
+        tracing::debug!(?resource, status, "released");
     };
     // SAFETY: it is not memory.
     unsafe {

@@ -5,7 +5,7 @@
 //!
 //! # Why a safe step cannot reach freed memory
 //!
-//! A recorded op can name three kinds of thing that safe code can destroy.
+//! A recorded op can name three kinds of resource that safe code can destroy.
 //!
 //! - Memory that the step allocated. It comes from an arena whose chunks the piece or graph holds.
 //! - Older memory, modules, cuBLAS handles and generators. Each is entered in a table when it is
@@ -44,7 +44,7 @@ use super::stop::Stop;
 use super::{frees, gate, modules};
 use crate::device::raw::{self, InContext, Stream};
 use crate::device::readback;
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::trace::{Launch, Op};
 
 /// The same number in the driver and the runtime, as are the next two.
@@ -155,7 +155,7 @@ unsafe fn allocate(address: *mut u64, bytes: usize, stream: Raw, real: impl Fn(R
             if status == SUCCESS && bytes > 0 {
                 // SAFETY: the call has written the address.
                 TABLE.insert(
-                    Thing::Memory(unsafe { *address }),
+                    Resource::Memory(unsafe { *address }),
                     bytes as u64,
                     raw::current_context(),
                     None,
@@ -170,7 +170,7 @@ unsafe fn allocate(address: *mut u64, bytes: usize, stream: Raw, real: impl Fn(R
 unsafe fn free(address: u64, stream: Raw, real: impl Fn(Raw) -> u32) -> u32 {
     // The context of memory that no step or graph can need.
     let plain = (!recorder::is_active())
-        .then(|| TABLE.forget(Thing::Memory(address)))
+        .then(|| TABLE.forget(Resource::Memory(address)))
         .flatten();
     if plain.is_some() && neighbours::are_quiet(Stream::from_raw(stream)) {
         match real(stream) {
@@ -191,7 +191,7 @@ unsafe fn free_with_care(
 ) -> u32 {
     // cudarc frees without binding its context, which a new thread does not have.
     let is_unbound = !recorder::is_active() && raw::current_context() == 0;
-    let context = is_unbound.then(|| plain.or_else(|| TABLE.context_of(Thing::Memory(address))));
+    let context = is_unbound.then(|| plain.or_else(|| TABLE.context_of(Resource::Memory(address))));
     // SAFETY: the memory's owner keeps its context alive.
     let _entered = (context.flatten()).map(|context| unsafe { InContext::enter_by_id(context) });
     let stream = Stream::from_raw(stream);
@@ -403,18 +403,22 @@ pub unsafe fn cuStreamEndCapture(stream: Raw, graph: *mut Raw) -> u32 {
 unsafe fn created(status: u32, handle: *mut Raw) -> u32 {
     if status == SUCCESS {
         // SAFETY: the call has written the handle.
-        let thing = Thing::Library(unsafe { *handle }.expose_provenance());
-        TABLE.insert(thing, 0, raw::current_context(), None);
+        let resource = Resource::Library(unsafe { *handle }.expose_provenance());
+        TABLE.insert(resource, 0, raw::current_context(), None);
     }
     status
 }
 
 /// Destroys `handle` now, or when no step or graph needs it any more.
-unsafe fn destroy(thing: fn(usize) -> Thing, handle: Raw, real: unsafe fn(Raw) -> u32) -> u32 {
+unsafe fn destroy(
+    resource: fn(usize) -> Resource,
+    handle: Raw,
+    real: unsafe fn(Raw) -> u32,
+) -> u32 {
     let handle = handle.expose_provenance();
     // SAFETY: the caller has given the handle up, and this runs once.
     let destroy = move || unsafe { real(std::ptr::with_exposed_provenance_mut(handle)) };
-    if frees::hold_back(thing(handle), destroy) {
+    if frees::hold_back(resource(handle), destroy) {
         SUCCESS
     } else {
         destroy()
@@ -440,5 +444,5 @@ pub unsafe fn cuModuleLoadData(module: *mut Raw, image: Raw) -> u32 {
 pub unsafe fn cuModuleUnload(module: Raw) -> u32 {
     modules::note_unload(module);
     // SAFETY: the caller's own call.
-    unsafe { destroy(Thing::Library, module, real::cuModuleUnload) }
+    unsafe { destroy(Resource::Library, module, real::cuModuleUnload) }
 }

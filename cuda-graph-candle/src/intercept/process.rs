@@ -12,8 +12,8 @@ use cuda_graph::cudarc::driver::DevicePtr;
 use super::random;
 use crate::device::gpu::Gpu;
 use crate::device::raw::{self, Event, InContext, Stream};
-use crate::memory::arena::Supply;
-use crate::memory::pins::Thing;
+use crate::memory::arena::Budget;
+use crate::memory::pins::Resource;
 use crate::memory::registry::Table;
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub(crate) static TABLE: LazyLock<Table> = LazyLock::new(Table::new);
 
 static GPUS: Mutex<Vec<(DeviceId, Weak<Gpu>)>> = Mutex::new(Vec::new());
-static SUPPLIES: Mutex<Vec<Weak<Supply>>> = Mutex::new(Vec::new());
+static BUDGETS: Mutex<Vec<Weak<Budget>>> = Mutex::new(Vec::new());
 static TURNS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -63,11 +63,11 @@ fn checked_gpu(device: &CudaDevice) -> Result<Gpu> {
     let probe = device.alloc_zeros::<u8>(1)?;
     // SAFETY: cuRAND refuses a null generator.
     let hears_curand = || unsafe { curandSetGeneratorOffset(ptr::null_mut(), 0) } == random::HOOKED;
-    if !TABLE.contains(Thing::Memory(probe.device_ptr(&stream).0)) || !hears_curand() {
+    if !TABLE.contains(Resource::Memory(probe.device_ptr(&stream).0)) || !hears_curand() {
         return Err(Error::MissingHooks);
     }
     let gpu = Gpu::new(device, &TURNS)?;
-    match TABLE.contains(Thing::Library(gpu.blas.handle().addr())) {
+    match TABLE.contains(Resource::Library(gpu.blas.handle().addr())) {
         true => Ok(gpu),
         false => Err(Error::MissingHooks),
     }
@@ -129,20 +129,20 @@ pub(crate) fn catch_up() {
     }
 }
 
-pub(crate) fn enrol(supply: &Arc<Supply>) {
-    let mut supplies = lock(&SUPPLIES);
-    supplies.retain(|supply| supply.strong_count() > 0);
-    supplies.push(Arc::downgrade(supply));
+pub(crate) fn register_budget(budget: &Arc<Budget>) {
+    let mut budgets = lock(&BUDGETS);
+    budgets.retain(|budget| budget.strong_count() > 0);
+    budgets.push(Arc::downgrade(budget));
 }
 
 /// Frees all memory that runners hold for temporaries and are not using now.
 pub(super) fn give_memory_back(stream: Stream) {
     stream.release_spare_memory();
     cuda_graph::reclaim();
-    let supplies = Vec::from_iter(lock(&SUPPLIES).iter().filter_map(Weak::upgrade));
-    for supply in supplies {
-        supply.leases.revoke();
-        supply.trim();
+    let budgets = Vec::from_iter(lock(&BUDGETS).iter().filter_map(Weak::upgrade));
+    for budget in budgets {
+        budget.leases.revoke();
+        budget.trim();
     }
     cuda_graph::reclaim();
 }

@@ -19,7 +19,7 @@ use crate::device::gpu::Gpu;
 use crate::device::raw::{self, Progress};
 use crate::device::readback;
 use crate::memory::arena::Block;
-use crate::memory::pins::{Freed, Freer, Thing, WatchId};
+use crate::memory::pins::{Freed, Freer, Resource, WatchId};
 use crate::memory::pools::Pools;
 use crate::memory::registry::{Home, Release, Watch};
 use crate::memory::staging::SLOT_BYTES;
@@ -339,7 +339,7 @@ impl Tracer {
         self.newest = [range.clone(), self.newest[0].clone()];
         let context = raw::id_of(self.tools.gpu.context());
         TABLE.insert(
-            Thing::Memory(range.start),
+            Resource::Memory(range.start),
             range.end - range.start,
             context,
             Some((self.watch.id, block)),
@@ -361,7 +361,7 @@ impl Tracer {
             is_private: !step.is_shared.load(Ordering::Acquire),
             recycles: &recycles,
         };
-        let freed = TABLE.free(Thing::Memory(address), Some(&freer));
+        let freed = TABLE.free(Resource::Memory(address), Some(&freer));
         if let Some((block, true)) = &freed.block {
             step.note_chunk(&block.chunk, &mut pending.piece);
             if block.range.end - block.range.start <= SLOT_BYTES as u64 {

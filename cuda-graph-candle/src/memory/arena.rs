@@ -23,8 +23,8 @@ pub(crate) const ALIGNMENT: usize = 256;
 /// The driver maps memory in these units.
 const GRANULE: usize = 2 << 20;
 
-/// What one runner's arenas share.
-pub(crate) struct Supply {
+/// The memory limit that one runner's arenas share, and their use of it.
+pub(crate) struct Budget {
     pub(crate) limit: AtomicUsize,
     reserved: AtomicUsize,
     context: Arc<CudaContext>,
@@ -34,7 +34,7 @@ pub(crate) struct Supply {
     pub(crate) leases: Leases,
 }
 
-impl Supply {
+impl Budget {
     pub(crate) fn new(context: &Arc<CudaContext>, last_turn: &Arc<Event>) -> Arc<Self> {
         Arc::new(Self {
             limit: AtomicUsize::new(usize::MAX),
@@ -68,7 +68,7 @@ pub(crate) enum Shortage {
 /// One allocation of the driver's. Graphs that use any of it hold it.
 pub(crate) struct Chunk {
     pub(crate) range: Range<u64>,
-    supply: Arc<Supply>,
+    budget: Arc<Budget>,
     /// Eager work on tensors that were in this chunk, which its next user has to wait for.
     pending: Mutex<Vec<Arc<Event>>>,
     /// A block has been taken from it since the arena was last tidied.
@@ -77,7 +77,7 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
-        &self.supply.context
+        &self.budget.context
     }
 
     /// Makes `stream` wait for eager work on blocks that have been freed.
@@ -95,13 +95,13 @@ impl Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        self.supply
+        self.budget
             .reserved
             .fetch_sub(self.bytes(), Ordering::Relaxed);
         let mut pending = std::mem::take(&mut *lock(&self.pending));
-        pending.push(self.supply.last_turn.clone());
+        pending.push(self.budget.last_turn.clone());
         let address = self.range.start;
-        when_no_capture_is_open(&self.supply.context, move || {
+        when_no_capture_is_open(&self.budget.context, move || {
             pending.iter().try_for_each(|event| event.synchronize())?;
             // SAFETY: no block or graph holds the chunk, and eager work on it has ended.
             unsafe { raw::deallocate(address) }
@@ -145,7 +145,7 @@ impl Drop for Block {
 }
 
 pub(crate) struct Arena {
-    supply: Arc<Supply>,
+    budget: Arc<Budget>,
     state: Mutex<State>,
 }
 
@@ -189,20 +189,20 @@ impl State {
 }
 
 impl Arena {
-    pub(crate) fn new(supply: &Arc<Supply>) -> Arc<Self> {
+    pub(crate) fn new(budget: &Arc<Budget>) -> Arc<Self> {
         let arena = Arc::new(Self {
-            supply: supply.clone(),
+            budget: budget.clone(),
             state: Mutex::default(),
         });
-        let mut arenas = lock(&supply.arenas);
+        let mut arenas = lock(&budget.arenas);
         arenas.retain(|arena| arena.strong_count() > 0);
         arenas.push(Arc::downgrade(&arena));
         arena
     }
 
     /// An arena whose addresses repeat from step to step, though some sizes change.
-    pub(crate) fn with_classes(supply: &Arc<Supply>) -> Arc<Self> {
-        let arena = Self::new(supply);
+    pub(crate) fn with_classes(budget: &Arc<Budget>) -> Arc<Self> {
+        let arena = Self::new(budget);
         lock(&arena.state).classes = Some(Classes::default());
         arena
     }
@@ -241,7 +241,7 @@ impl Arena {
 
     /// Grows by a quarter, so that chunks are few and little of the last one goes unused.
     fn grow(&self, state: &mut State, needed: usize) -> Result<(), Shortage> {
-        let (limit, reserved) = (&self.supply.limit, &self.supply.reserved);
+        let (limit, reserved) = (&self.budget.limit, &self.budget.reserved);
         let allowed = limit
             .load(Ordering::Relaxed)
             .saturating_sub(reserved.load(Ordering::Relaxed));
@@ -267,7 +267,7 @@ impl Arena {
         state.free.give(range.clone(), &range);
         state.chunks.push(Arc::new(Chunk {
             range,
-            supply: self.supply.clone(),
+            budget: self.budget.clone(),
             pending: Mutex::default(),
             is_in_demand: AtomicBool::new(true),
         }));
@@ -299,7 +299,7 @@ impl Arena {
             ..
         } = self.memory();
         (arena > peak_live + peak_live / 4 + largest_chunk).then(|| {
-            let successor = Self::new(&self.supply);
+            let successor = Self::new(&self.budget);
             lock(&successor.state).peak_live = peak_live;
             successor
         })
@@ -308,7 +308,7 @@ impl Arena {
     pub(crate) fn memory(&self) -> MemoryUse {
         let state = lock(&self.state);
         MemoryUse {
-            reserved: self.supply.reserved.load(Ordering::Relaxed),
+            reserved: self.budget.reserved.load(Ordering::Relaxed),
             arena: state.size(),
             peak_live: state.peak_live,
             largest_chunk: state

@@ -18,18 +18,18 @@ use std::sync::{Mutex, MutexGuard, atomic};
 
 /// Something that can be freed while a graph needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Thing {
+pub(crate) enum Resource {
     Memory(u64),
     /// A module or a library's handle. A node does not show which it uses, so all count as used.
     Library(usize),
     Generator(usize),
 }
 
-/// Keeps a thing from being released. `C` keeps its context alive, and dropping `R` releases it.
+/// Keeps a resource from being released. `C` keeps its context alive, and dropping `R` releases it.
 pub(crate) struct Pin<C, R> {
     release: Mutex<R>,
     pub(crate) context: C,
-    pub(crate) thing: Thing,
+    pub(crate) resource: Resource,
     bytes: u64,
     is_freed: atomic::AtomicBool,
 }
@@ -46,20 +46,20 @@ impl<C, R> Pin<C, R> {
 
     /// The address or the handle by which calls name it.
     pub(crate) fn word(&self) -> u64 {
-        match self.thing {
-            Thing::Memory(address) => address,
-            Thing::Library(handle) | Thing::Generator(handle) => handle as u64,
+        match self.resource {
+            Resource::Memory(address) => address,
+            Resource::Library(handle) | Resource::Generator(handle) => handle as u64,
         }
     }
 
     pub(crate) fn range(&self) -> Range<u64> {
-        range_of(self.thing, self.bytes)
+        range_of(self.resource, self.bytes)
     }
 }
 
-fn range_of(thing: Thing, bytes: u64) -> Range<u64> {
-    match thing {
-        Thing::Memory(address) => address..address + bytes,
+fn range_of(resource: Resource, bytes: u64) -> Range<u64> {
+    match resource {
+        Resource::Memory(address) => address..address + bytes,
         _ => 0..0,
     }
 }
@@ -77,7 +77,7 @@ pub(crate) struct WatchId(u64);
 pub(crate) struct Table<B, C, R>(Mutex<State<B, C, R>>);
 
 struct State<B, C, R> {
-    live: FxHashMap<Thing, Entry<B, C, R>>,
+    live: FxHashMap<Resource, Entry<B, C, R>>,
     watches: Vec<Watch<C, R>>,
     next_watch: u64,
 }
@@ -109,17 +109,17 @@ pub(crate) struct Freer<'a, B> {
 pub(crate) struct Freed<B, C, R> {
     /// The block, and whether the freeing step may use it again at once.
     pub(crate) block: Option<(B, bool)>,
-    /// If there is one, the thing must be released through it, and not now.
+    /// If there is one, the resource must be released through it, and not now.
     pub(crate) pin: Option<Arc<Pin<C, R>>>,
 }
 
 impl<B, C: Clone, R: Default> Entry<B, C, R> {
-    fn pin(&mut self, thing: Thing, context: &C) -> Arc<Pin<C, R>> {
+    fn pin(&mut self, resource: Resource, context: &C) -> Arc<Pin<C, R>> {
         self.pin.upgrade().unwrap_or_else(|| {
             let pin = Arc::new(Pin {
                 release: Mutex::new(R::default()),
                 context: context.clone(),
-                thing,
+                resource,
                 bytes: self.bytes,
                 is_freed: atomic::AtomicBool::new(false),
             });
@@ -151,7 +151,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
     #[inline]
     pub(crate) fn insert(
         &self,
-        thing: Thing,
+        resource: Resource,
         bytes: u64,
         context_id: usize,
         block: Option<(WatchId, B)>,
@@ -159,7 +159,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         let pin = Weak::new();
         // An entry is replaced only if its free went past the hooks. It is dropped outside the lock.
         let _replaced = lock(&self.0).live.insert(
-            thing,
+            resource,
             Entry {
                 bytes,
                 context_id,
@@ -169,20 +169,23 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         );
     }
 
-    pub(crate) fn contains(&self, thing: Thing) -> bool {
-        lock(&self.0).live.contains_key(&thing)
+    pub(crate) fn contains(&self, resource: Resource) -> bool {
+        lock(&self.0).live.contains_key(&resource)
     }
 
-    pub(crate) fn context_of(&self, thing: Thing) -> Option<usize> {
-        lock(&self.0).live.get(&thing).map(|entry| entry.context_id)
+    pub(crate) fn context_of(&self, resource: Resource) -> Option<usize> {
+        lock(&self.0)
+            .live
+            .get(&resource)
+            .map(|entry| entry.context_id)
     }
 
-    /// Takes `thing` out if nothing can need it, and gives its context. This is all that eager code
+    /// Takes `resource` out if nothing can need it, and gives its context. This is all that eager code
     /// pays for.
     #[inline]
-    pub(crate) fn forget(&self, thing: Thing) -> Option<usize> {
+    pub(crate) fn forget(&self, resource: Resource) -> Option<usize> {
         let State { live, watches, .. } = &mut *lock(&self.0);
-        match live.entry(thing) {
+        match live.entry(resource) {
             Occupied(known) if watches.is_empty() && known.get().is_plain() => {
                 Some(known.remove().context_id)
             }
@@ -190,10 +193,10 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         }
     }
 
-    /// Takes `thing` out. `by` is the calling thread's step.
-    pub(crate) fn free(&self, thing: Thing, by: Option<&Freer<'_, B>>) -> Freed<B, C, R> {
+    /// Takes `resource` out. `by` is the calling thread's step.
+    pub(crate) fn free(&self, resource: Resource, by: Option<&Freer<'_, B>>) -> Freed<B, C, R> {
         let mut state = lock(&self.0);
-        let Some(mut entry) = state.live.remove(&thing) else {
+        let Some(mut entry) = state.live.remove(&resource) else {
             return Freed {
                 block: None,
                 pin: None,
@@ -213,7 +216,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             .iter_mut()
             .filter(|watch| !is_own && watch.context_id == context_id)
         {
-            watch.held.push(entry.pin(thing, &watch.context));
+            watch.held.push(entry.pin(resource, &watch.context));
         }
         let pin = entry.pin.upgrade();
         if let Some(pin) = &pin {
@@ -244,7 +247,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             .iter()
             .filter(|(_, entry)| entry.is_block_of(Some(watch)));
         blocks
-            .map(|(&thing, entry)| range_of(thing, entry.bytes))
+            .map(|(&resource, entry)| range_of(resource, entry.bytes))
             .collect()
     }
 
@@ -266,7 +269,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             .iter()
             .filter(|(_, entry)| !entry.is_block_of(Some(watch)));
         older
-            .map(|(&thing, entry)| range_of(thing, entry.bytes))
+            .map(|(&resource, entry)| range_of(resource, entry.bytes))
             .filter(has_one)
             .collect()
     }
@@ -307,16 +310,21 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         }
     }
 
-    /// `context` must be that of `thing`.
-    pub(crate) fn pin_one(&self, thing: Thing, context: &C) -> Option<Arc<Pin<C, R>>> {
-        Some(lock(&self.0).live.get_mut(&thing)?.pin(thing, context))
+    /// `context` must be that of `resource`.
+    pub(crate) fn pin_one(&self, resource: Resource, context: &C) -> Option<Arc<Pin<C, R>>> {
+        Some(
+            lock(&self.0)
+                .live
+                .get_mut(&resource)?
+                .pin(resource, context),
+        )
     }
 
     /// Pins what `is_used`, whether it is live or held, apart from the watch's own blocks.
     pub(crate) fn pin(
         &self,
         id: WatchId,
-        is_used: impl Fn(Thing, Range<u64>) -> bool,
+        is_used: impl Fn(Resource, Range<u64>) -> bool,
     ) -> Pins<C, R> {
         let State { live, watches, .. } = &mut *lock(&self.0);
         let Some(watch) = watches.iter().find(|watch| watch.id == id) else {
@@ -325,12 +333,12 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         let held = watch
             .held
             .iter()
-            .filter(|pin| is_used(pin.thing, pin.range()));
+            .filter(|pin| is_used(pin.resource, pin.range()));
         let mut pins = Vec::from_iter(held.cloned());
-        for (&thing, entry) in live {
+        for (&resource, entry) in live {
             let is_candidate = entry.context_id == watch.context_id && !entry.is_block_of(Some(id));
-            if is_candidate && is_used(thing, range_of(thing, entry.bytes)) {
-                pins.push(entry.pin(thing, &watch.context));
+            if is_candidate && is_used(resource, range_of(resource, entry.bytes)) {
+                pins.push(entry.pin(resource, &watch.context));
             }
         }
         pins
@@ -343,7 +351,7 @@ mod tests {
 
     use super::*;
 
-    const WEIGHT: Thing = Thing::Memory(1000);
+    const WEIGHT: Resource = Resource::Memory(1000);
 
     /// Counts itself as released when dropped.
     struct Release(Arc<AtomicUsize>);
@@ -355,9 +363,13 @@ mod tests {
     }
 
     /// Does what the free hook does.
-    fn free(table: &Table<(), (), Option<Release>>, thing: Thing, released: &Arc<AtomicUsize>) {
+    fn free(
+        table: &Table<(), (), Option<Release>>,
+        resource: Resource,
+        released: &Arc<AtomicUsize>,
+    ) {
         let release = Release(released.clone());
-        let freed = (table.forget(thing).is_none()).then(|| table.free(thing, None));
+        let freed = (table.forget(resource).is_none()).then(|| table.free(resource, None));
         if let Some(pin) = freed.and_then(|freed| freed.pin) {
             *pin.release() = Some(release);
         }
@@ -367,7 +379,7 @@ mod tests {
     fn pin_used(
         table: &Table<(), (), Option<Release>>,
         watch: WatchId,
-        is_used: impl Fn(Thing, Range<u64>) -> bool,
+        is_used: impl Fn(Resource, Range<u64>) -> bool,
     ) -> Pins<(), Option<Release>> {
         let pins = table.pin(watch, is_used);
         table.unwatch(watch);
@@ -402,7 +414,7 @@ mod tests {
     #[test]
     fn only_what_a_capture_uses_outlives_its_watch() {
         let (table, released) = (Table::new(), Arc::default());
-        let [unused, elsewhere, own, kept] = [2000, 3000, 4000, 5000].map(Thing::Memory);
+        let [unused, elsewhere, own, kept] = [2000, 3000, 4000, 5000].map(Resource::Memory);
         table.insert(WEIGHT, 100, 1, None);
         table.insert(unused, 100, 1, None);
         table.insert(elsewhere, 100, 2, None);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::arena::{Arena, Block, Shortage, Supply};
+use super::arena::{Arena, Block, Budget, Shortage};
 use super::staging::SLOT_BYTES;
 
 /// Kernels on larger tensors take so long that a patch more or less does not count.
@@ -22,35 +22,35 @@ pub(crate) struct Pools {
 
 impl Pools {
     /// For steps that are traced at every call.
-    pub(crate) fn for_pieces(supply: &Arc<Supply>) -> Self {
+    pub(crate) fn for_pieces(budget: &Arc<Budget>) -> Self {
         Self {
-            slots: Arena::with_classes(supply),
-            small: Arena::with_classes(supply),
-            large: Arena::new(supply),
-            staging: Arena::new(supply),
-            workspace: Arena::new(supply),
+            slots: Arena::with_classes(budget),
+            small: Arena::with_classes(budget),
+            large: Arena::new(budget),
+            staging: Arena::new(budget),
+            workspace: Arena::new(budget),
         }
     }
 
     /// For graphs that are built once, where only tight packing counts. Each has to keep its slots
     /// and its staging blocks.
-    pub(crate) fn for_graphs(supply: &Arc<Supply>) -> Self {
-        let constants = Arena::new(supply);
+    pub(crate) fn for_graphs(budget: &Arc<Budget>) -> Self {
+        let constants = Arena::new(budget);
         Self {
             slots: constants.clone(),
-            small: Arena::new(supply),
-            large: Arena::new(supply),
+            small: Arena::new(budget),
+            large: Arena::new(budget),
             staging: constants,
-            workspace: Arena::new(supply),
+            workspace: Arena::new(budget),
         }
     }
 
     /// For a graph whose results stay where it has made them, in the way of any other.
-    pub(crate) fn with_own_temporaries(&self, supply: &Arc<Supply>) -> Self {
+    pub(crate) fn with_own_temporaries(&self, budget: &Arc<Budget>) -> Self {
         Self {
-            small: Arena::new(supply),
-            large: Arena::new(supply),
-            workspace: Arena::new(supply),
+            small: Arena::new(budget),
+            large: Arena::new(budget),
+            workspace: Arena::new(budget),
             ..self.clone()
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::arena::Block;
-use super::pins::{self, Thing, WatchId};
+use super::pins::{self, Resource, WatchId};
 use crate::device::gpu::Gpu;
 use crate::device::raw::{self, Event, InContext, SideStream, Stream};
 use crate::device::when_no_capture_is_open;
@@ -20,7 +20,7 @@ pub(crate) type Pins = pins::Pins<Home, Release>;
 /// one says nothing.
 pub(crate) fn any_is_freed(pins: &Pins) -> bool {
     pins.iter()
-        .any(|pin| pin.is_freed() && !matches!(pin.thing, Thing::Library(_)))
+        .any(|pin| pin.is_freed() && !matches!(pin.resource, Resource::Library(_)))
 }
 
 /// When dropped, releases something behind all the work that has used it.
@@ -117,12 +117,12 @@ impl Watch {
     }
 
     /// Pins what `is_used`, which is told the range of memory.
-    pub(crate) fn pin(&self, is_used: impl Fn(Thing, Range<u64>) -> bool) -> Pins {
+    pub(crate) fn pin(&self, is_used: impl Fn(Resource, Range<u64>) -> bool) -> Pins {
         self.table.pin(self.id, is_used)
     }
 
     pub(crate) fn pin_libraries(&self) -> Pins {
-        self.pin(|thing, _| matches!(thing, Thing::Library(_)))
+        self.pin(|resource, _| matches!(resource, Resource::Library(_)))
     }
 
     /// Says that all ops so far have been launched.

@@ -7,7 +7,7 @@ use crate::intercept::process::{self, TABLE};
 use crate::intercept::recorder::{self, Handled};
 use crate::intercept::stop::Stop;
 use crate::intercept::{forward, gate, neighbours, random};
-use crate::memory::pins::Thing;
+use crate::memory::pins::Resource;
 use crate::trace::{Distribution, Draw, Matrix, Product};
 
 /// cuBLAS's numbers for `f32`, `f64`, `f16` and `bf16`.
@@ -49,7 +49,7 @@ macro_rules! handles {
                 gate::before_new_captures(|_| unsafe { real::$destroy(handle) })
             }
             // SAFETY: the caller's own call.
-            unsafe { destroy(Thing::Library, handle, alone) }
+            unsafe { destroy(Resource::Library, handle, alone) }
         }
     )*};
 }
@@ -205,7 +205,7 @@ pub unsafe fn curandSetStream(generator: Raw, stream: Raw) -> u32 {
     });
     let id = generator.expose_provenance();
     if status == forward::SUCCESS && random::bind(id, Some(Stream::from_raw(stream))).is_none() {
-        TABLE.insert(Thing::Generator(id), 0, raw::current_context(), None);
+        TABLE.insert(Resource::Generator(id), 0, raw::current_context(), None);
     }
     status
 }
@@ -213,7 +213,7 @@ pub unsafe fn curandSetStream(generator: Raw, stream: Raw) -> u32 {
 pub unsafe fn curandDestroyGenerator(generator: Raw) -> u32 {
     random::bind(generator.addr(), None);
     // SAFETY: the caller's own call.
-    unsafe { destroy(Thing::Generator, generator, real::curandDestroyGenerator) }
+    unsafe { destroy(Resource::Generator, generator, real::curandDestroyGenerator) }
 }
 
 unsafe fn draw(draw: Draw) -> u32 {
