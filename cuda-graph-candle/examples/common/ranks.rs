@@ -1,0 +1,1 @@
+../../../cuda-graph/examples/common/ranks.rs
