@@ -2,7 +2,7 @@
 # Runs the GPU suites from the folder that `cargo xtask` lays out around this script:
 #
 #   commit      what was built
-#   programs/   tests/*, examples/*, bench and demo; in a bundle, packed as programs.tar.xz
+#   programs/   tests/*, examples/*, bench, demo and libpython_host.so; in a bundle, programs.tar.xz
 #   peers/      the Python benchmark peers
 #   minilm/     all-MiniLM-L6-v2, with f16 weights
 #
@@ -98,6 +98,7 @@ prepare() {
     tar -xJf "$here/programs.tar.xz" --no-same-owner -C "$scratch" || die "cannot unpack the programs"
     programs=$scratch/programs
   fi
+  [[ ! -f $programs/libpython_host.so ]] || export PYTHON_HOST_LIBRARY=$programs/libpython_host.so
   [[ ! -d $here/minilm ]] || export MINILM_DIR=$here/minilm
   if [[ -f $here/minilm/model.safetensors.xz ]]; then
     export MINILM_DIR=$scratch/minilm
@@ -111,8 +112,22 @@ prepare() {
   gpu=${found%, *} driver=${found##*, }
 }
 
+# kill_tree PID: kills the process, its descendants and their process groups. The groups hold the
+# orphans, and the descendants include those that left the group, as a sanitizer's may.
+kill_tree() {
+  local child
+  # Stopped first, so that it starts nothing more.
+  if kill -STOP "$1" 2>/dev/null; then
+    while IFS=/ read -r _ _ child _; do
+      kill_tree "$child"
+    done < <(grep -lsx "PPid:[[:space:]]*$1" /proc/[0-9]*/status)
+  fi
+  kill -KILL -- "$1" "-$1" 2>/dev/null
+}
+
 stop_jobs() {
   local pid
+  [[ -z ${running-} ]] || kill_tree "$running"
   for pid in $(jobs -p); do kill "$pid" 2>/dev/null; done
   wait
 }
@@ -167,19 +182,27 @@ excerpt() {
     }' "$1"
 }
 
-# limited LOG COMMAND...: sets `problem` and `elapsed`.
+# limited LOG COMMAND...: sets `problem` and `elapsed`. What the command starts ends with it.
 limited() {
-  local log=$1 start=$SECONDS status
+  local log=$1 start=$SECONDS running late status
   shift
-  # In the background, because a trap does not interrupt a foreground command.
-  timeout --kill-after=5 "$limit" "$@" </dev/null >"$log" 2>&1 &
-  wait $! 2>/dev/null
-  status=$?
+  {
+    setsid "$@" </dev/null >"$log" 2>&1 &
+    running=$!
+    # Not `timeout COMMAND`: once the command is dead, its descendants cannot be told from others.
+    # In the background, because a trap does not interrupt a foreground command.
+    timeout "$limit" tail --pid="$running" --sleep-interval=0.05 -f /dev/null &
+    wait $!
+    late=$?
+    kill_tree "$running"
+    wait "$running"
+    status=$?
+  } 2>/dev/null
   elapsed=$((SECONDS - start))
-  if ((status == 0)); then
-    problem=''
-  elif ((status == 124 || (status == 137 && elapsed >= limit))); then
+  if ((late == 124)); then
     problem="no result within $limit s"
+  elif ((status == 0)); then
+    problem=''
   elif ((status > 128 && status < 160)); then
     problem="killed by SIG$(kill -l "$status")"
   else
@@ -250,13 +273,28 @@ run_tests() {
   wait
 }
 
-# cudarc looks for libnccl.so, but most hosts have only libnccl.so.2, often in a Python package.
-expose_nccl() {
-  local folder found
-  folder=$(python3 -c 'import nvidia.nccl as n; print(list(n.__path__)[0])' 2>/dev/null)
-  found=$(ldconfig -p 2>/dev/null | awk '$1 == "libnccl.so.2" { print $NF; exit }')
-  found=${found:-$folder/lib/libnccl.so.2}
-  [[ -f $found ]] && mkdir "$scratch/lib" && ln -s "$found" "$scratch/lib/libnccl.so" || return 0
+# expose_library FILE PACKAGE: sets `found` to the file that programs will load. If the system has
+# none, that is the Python package's, whose folder also holds the libraries that it loads in turn.
+expose_library() {
+  local folder folders
+  IFS=: read -ra folders <<<"${LD_LIBRARY_PATH-}"
+  for folder in "${folders[@]}"; do
+    found=$folder/$1
+    [[ ! -f $found ]] || return 0
+  done
+  found=$(PATH=$PATH:/sbin ldconfig -p 2>/dev/null | awk -v file="$1" '$1 == file { print $NF; exit }')
+  [[ ! -f $found ]] || return 0
+  folder=$(python3 -c "import $2 as package; print(list(package.__path__)[0])" 2>/dev/null)/lib
+  found=$folder/$1
+  [[ -f $found ]] && export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
+}
+
+expose_libraries() {
+  local found
+  expose_library libcudnn.so.9 nvidia.cudnn
+  expose_library libnccl.so.2 nvidia.nccl || return 0
+  # Where cudarc loads NCCL at run time it looks for libnccl.so, which most hosts lack.
+  mkdir "$scratch/lib" && ln -s "$(realpath "$found")" "$scratch/lib/libnccl.so"
   export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$scratch/lib
 }
 
@@ -275,7 +313,7 @@ test_suite() {
     start_report tests.txt
   fi
 
-  [[ ! -f $programs/tests/nccl ]] || expose_nccl
+  expose_libraries
   for program in "$programs"/tests/*; do
     # Tests with `toolkit` in their names need no GPU, and CI runs them.
     list_names "$program" "/toolkit/d; s/^\(.*\): test$/${program##*/}::\1/p" --list --ignored

@@ -18,7 +18,13 @@ pub fn run(workspace: &Workspace, selection: &Selection) -> Result<()> {
     // The old bundle goes first and the new one arrives last, so a failure leaves none to run.
     workspace.sh.remove_path(&bundle)?;
     let draft = workspace.target.join("gpu-bundle-draft");
-    let kinds = [Kind::Test, Kind::Example, Kind::Bench, Kind::Demo];
+    let kinds = [
+        Kind::Test,
+        Kind::Library,
+        Kind::Example,
+        Kind::Bench,
+        Kind::Demo,
+    ];
     let programs = runner::stage(workspace, &draft, &kinds, selection)?;
     pack(workspace, &draft, programs)?;
 

@@ -10,7 +10,7 @@ use xshell::{Cmd, cmd};
 
 use crate::toolkit::Toolkit;
 use crate::workspace::{self, CANDLE, TESTS, Workspace};
-use crate::{codegen, compatibility, imports, package};
+use crate::{codegen, compatibility, imports, package, programs};
 
 /// What candle links, and the driver double stands in for.
 const DOUBLED_LIBRARIES: [&str; 4] = [
@@ -20,13 +20,16 @@ const DOUBLED_LIBRARIES: [&str; 4] = [
     "libcurand.so.10",
 ];
 
+/// The settings of ruff and mypy, for all Python in the repository.
+const PYTHON_SETTINGS: &str = "tests/peers/pyproject.toml";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Step {
     /// rustfmt
     Fmt,
     /// Lint and check the formatting of all Python
     Ruff,
-    /// Type-check the benchmark peers
+    /// Type-check all Python
     Mypy,
     /// Lint the shell scripts
     Shellcheck,
@@ -52,9 +55,11 @@ pub enum Step {
     ToolkitTests,
     /// Lint with candle's `cuda` feature (toolkit)
     CudaClippy,
+    /// Lint with NCCL and cuDNN too. It links nothing, so needs neither (toolkit)
+    LibrariesClippy,
     /// The same as compatibility, with candle's `cuda` feature (toolkit)
     CudaCompatibility,
-    /// Compile and link the GPU tests, benchmarks and examples (toolkit)
+    /// Compile and link the GPU tests, benchmarks and examples, but for those with NCCL or cuDNN (toolkit)
     CudaBuild,
     /// The CPU tests of that build, which include models too slow without optimisation (toolkit)
     CudaCpuTests,
@@ -121,13 +126,8 @@ impl Checks<'_> {
         let deny = ["--all-targets", "--", "-Dwarnings"];
         match step {
             Step::Fmt => workspace.cargo("fmt").args(["--all", "--check"]).run()?,
-            Step::Ruff => return self.lint("ruff", &[&["check"], &["format", "--check"]]),
-            Step::Mypy => {
-                return self.lint(
-                    "mypy",
-                    &[&["--config-file=tests/peers/pyproject.toml", "tests/peers"]],
-                );
-            }
+            Step::Ruff => return self.ruff(),
+            Step::Mypy => return self.mypy(),
             Step::Shellcheck => return self.lint("shellcheck", &[&["xtask/run.sh", ".ci/run"]]),
             Step::Clippy => self.cargo("clippy").args(deny).run()?,
             Step::Test => self.cargo("test").arg("--no-fail-fast").run()?,
@@ -172,10 +172,12 @@ impl Checks<'_> {
                 .cargo(workspace, "clippy")?
                 .args(deny)
                 .run()?,
-            Step::CudaCompatibility => compatibility::run(workspace, Some(&Toolkit::find()?))?,
-            Step::CudaBuild => (Toolkit::find()?.cargo(workspace, "build")?)
-                .args(["--bins", "--examples", "--test=*"])
+            Step::LibrariesClippy => Toolkit::find()?
+                .cargo_with_libraries(workspace, "clippy", Vec::new())?
+                .args(deny)
                 .run()?,
+            Step::CudaCompatibility => compatibility::run(workspace, Some(&Toolkit::find()?))?,
+            Step::CudaBuild => self.cuda_build(&Toolkit::find()?)?,
             Step::CudaCpuTests => self.cuda_cpu_tests(&Toolkit::find()?)?,
             Step::Traces => self.traces(&Toolkit::find()?)?,
             Step::Imports => imports::check(workspace, &Toolkit::find()?)?,
@@ -207,6 +209,25 @@ impl Checks<'_> {
         Ok(Outcome::Passed)
     }
 
+    fn ruff(&self) -> Result<Outcome> {
+        // The peers import each other, and ruff sorts such imports apart.
+        let settings = ["--config", PYTHON_SETTINGS, "--config=src=['tests/peers']"];
+        let runs = [&["check"][..], &["format", "--check"]].map(|run| [run, &settings].concat());
+        self.lint("ruff", &[&runs[0], &runs[1]])
+    }
+
+    fn mypy(&self) -> Result<Outcome> {
+        let mut args = vec!["--config-file", PYTHON_SETTINGS];
+        // mypy refuses a folder that has no Python.
+        for folder in ["tests/peers", "tests/python_host"] {
+            let files = self.workspace.sh.read_dir(folder).unwrap_or_default();
+            if (files.iter()).any(|file| file.extension().is_some_and(|end| end == "py")) {
+                args.push(folder);
+            }
+        }
+        self.lint("mypy", &[&args])
+    }
+
     fn loom(&self, package: &str) -> Result<()> {
         // `cargo rustc` gives the flag to this crate alone. RUSTFLAGS would rebuild its dependencies.
         let build = (self.workspace.cargo("rustc")).args([
@@ -222,6 +243,17 @@ impl Checks<'_> {
             .with_context(|| format!("cargo built no test executable for {package}"))?;
         run_some_tests(|| Ok(cmd!(self.workspace.sh, "{models} loom")))
             .with_context(|| format!("in {package}"))
+    }
+
+    fn cuda_build(&self, toolkit: &Toolkit) -> Result<()> {
+        // By name, since cargo refuses `--test=*` if one of the tests lacks a feature.
+        let tests = (self.workspace.packages.iter())
+            .filter(|package| package.name != "xtask")
+            .flat_map(|package| &package.targets)
+            .filter(|target| target.is_test() && !programs::needs_libraries(target))
+            .map(|target| format!("--test={}", target.name));
+        let build = toolkit.cargo(self.workspace, "build")?;
+        Ok(build.args(["--bins", "--examples"]).args(tests).run()?)
     }
 
     fn cuda_cpu_tests(&self, toolkit: &Toolkit) -> Result<()> {
@@ -242,15 +274,15 @@ impl Checks<'_> {
     fn traces(&self, toolkit: &Toolkit) -> Result<()> {
         let Self { workspace, .. } = *self;
         let build = toolkit.cargo(workspace, "build")?;
-        let artifacts = workspace::artifacts(build, ["--lib", "--test=traces"])?;
-        let built = |name| (artifacts.iter()).filter(move |built| built.target.name == name);
-        let tests = built("traces")
-            .find_map(|artifact| artifact.executable.as_ref())
-            .context("cargo did not build the tests")?;
-        let double = built("driver_double")
-            .flat_map(|artifact| &artifact.filenames)
-            .find(|file| file.extension() == Some("so"))
-            .context("cargo did not build the double")?;
+        let targets = ["--lib", "--test=traces", "--example=python_host"];
+        let artifacts = workspace::artifacts(build, targets)?;
+        let built = |name: &str| {
+            (artifacts.iter().filter(|built| built.target.name == name))
+                .find_map(programs::linked_file)
+                .with_context(|| format!("cargo did not build {name}"))
+        };
+        let (tests, double) = (built("traces")?, built("driver_double")?);
+        let python_host = built("python_host")?;
 
         // The loader takes links to one file for one library, so they share the double's state.
         let folder = workspace.target.join("double");
@@ -262,7 +294,11 @@ impl Checks<'_> {
         }
         // NVRTC is the real one.
         let path = env::join_paths([folder, toolkit.lib()])?;
-        run_some_tests(|| Ok(cmd!(workspace.sh, "{tests}").env("LD_LIBRARY_PATH", &path)))
+        run_some_tests(|| {
+            Ok(cmd!(workspace.sh, "{tests}")
+                .env("LD_LIBRARY_PATH", &path)
+                .env("PYTHON_HOST_LIBRARY", &python_host))
+        })
     }
 
     fn symbols(&self, toolkit: &Toolkit) -> Result<()> {

@@ -100,13 +100,13 @@ fn clients_for(version: &str) -> Result<Vec<Client>> {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Client {
+pub enum Client {
     Pip,
     Micromamba,
 }
 
 impl Client {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Pip => "NVIDIA's wheels",
             Self::Micromamba => "conda-forge",
@@ -122,6 +122,17 @@ impl Client {
         command.args(args);
         command
     }
+
+    /// A command that installs into `dir` the packages that are added to it.
+    pub fn install_into(self, dir: &Path) -> Command {
+        let mut command = self.command();
+        command.args(match self {
+            Self::Pip => ["install", "--only-binary=:all:", "--no-user", "--target"],
+            Self::Micromamba => ["create", "--yes", "--channel=conda-forge", "--prefix"],
+        });
+        command.arg(dir);
+        command
+    }
 }
 
 /// Until the last line has run, `dir` is not taken for a toolkit, so Ctrl-C is safe at any time.
@@ -129,10 +140,7 @@ fn install(client: Client, version: &str, dir: &Path) -> Result<Toolkit> {
     remove(dir)?;
     match client {
         Client::Pip => from_wheels(version, dir)?,
-        Client::Micromamba => run((client.command())
-            .args(["create", "--yes", "--channel=conda-forge", "--prefix"])
-            .arg(dir)
-            .args(conda_packages(version)))?,
+        Client::Micromamba => run(client.install_into(dir).args(conda_packages(version)))?,
     }
     let toolkit = Toolkit::around(dir).context("the packages have no nvcc, or no headers")?;
     try_out(&toolkit).context("the toolkit does not work here")?;
@@ -149,10 +157,7 @@ fn conda_packages(version: &str) -> impl Iterator<Item = String> {
 fn from_wheels(version: &str, dir: &Path) -> Result<()> {
     let wheels = dir.join("wheels");
     let parts = "cccl,crt,cublas,cudart,curand,nvcc,nvrtc,nvvm";
-    run((Client::Pip.command())
-        .args(["install", "--only-binary=:all:", "--no-user", "--target"])
-        .arg(&wheels)
-        .arg(format!("cuda-toolkit[{parts}]=={version}.*")))?;
+    run((Client::Pip.install_into(&wheels)).arg(format!("cuda-toolkit[{parts}]=={version}.*")))?;
     for entry in fs::read_dir(wheels.join("nvidia/cu13")).context("the wheels have no toolkit")? {
         let entry = entry?;
         fs::rename(entry.path(), dir.join(entry.file_name()))?;
@@ -160,15 +165,7 @@ fn from_wheels(version: &str, dir: &Path) -> Result<()> {
     remove(&wheels)?;
 
     let lib = dir.join("lib");
-    for entry in fs::read_dir(&lib)? {
-        let name = entry?.file_name();
-        if let Some((stem, _)) = name.to_string_lossy().split_once(".so.") {
-            let plain = lib.join(format!("{stem}.so"));
-            if !plain.exists() {
-                symlink(&name, plain)?;
-            }
-        }
-    }
+    link_plain_names(&lib)?;
 
     // The driver cannot serve instead: a container often has it only as `libcuda.so.1`.
     let stubs = lib.join("stubs");
@@ -179,6 +176,20 @@ fn from_wheels(version: &str, dir: &Path) -> Result<()> {
         .args(["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"])
         .args(["-o", "libcuda.so", "cuda.c"])
         .current_dir(stubs))
+}
+
+/// Gives each `libNAME.so.N` in `lib` the name `libNAME.so` too, which a linker looks for.
+pub fn link_plain_names(lib: &Path) -> Result<()> {
+    for entry in fs::read_dir(lib)? {
+        let name = entry?.file_name();
+        if let Some((stem, _)) = name.to_string_lossy().split_once(".so.") {
+            let plain = lib.join(format!("{stem}.so"));
+            if !plain.exists() {
+                symlink(&name, plain)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// C source in which each function of `header` returns `CUDA_ERROR_STUB_LIBRARY`.
@@ -209,7 +220,7 @@ fn try_out(toolkit: &Toolkit) -> Result<()> {
 }
 
 /// Shows the command's progress on standard error, since standard output is for `eval`.
-fn run(command: &mut Command) -> Result<()> {
+pub fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let status = command.stdin(Stdio::null()).stdout(io::stderr()).status();
     let status = status.with_context(|| format!("cannot start {program}"))?;
@@ -222,17 +233,17 @@ fn is_present(mut command: Command) -> bool {
 }
 
 /// Waits until no other process is installing into `dir`.
-fn lock(dir: &Path) -> io::Result<File> {
+pub fn lock(dir: &Path) -> io::Result<File> {
     dir.parent().map_or(Ok(()), fs::create_dir_all)?;
     let file = File::create(dir.with_extension("lock"))?;
     if file.try_lock().is_err() {
-        eprintln!("Waiting for another install of the toolkit.");
+        eprintln!("Waiting for another install into {}.", dir.display());
         file.lock()?;
     }
     Ok(file)
 }
 
-fn remove(dir: &Path) -> Result<()> {
+pub fn remove(dir: &Path) -> Result<()> {
     match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.with_context(|| format!("cannot remove {}", dir.display())),

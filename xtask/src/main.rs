@@ -10,6 +10,7 @@ mod demo;
 mod download;
 mod imports;
 mod install;
+mod libraries;
 mod package;
 mod programs;
 mod runner;

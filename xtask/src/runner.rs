@@ -9,8 +9,8 @@ use xshell::cmd;
 
 use crate::programs::{self, Kind, Selection};
 use crate::toolkit::{self, Toolkit};
-use crate::weights;
 use crate::workspace::Workspace;
+use crate::{libraries, weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Suite {
@@ -73,9 +73,9 @@ pub fn stage(
     sh.create_dir(dir.join("programs/tests"))?;
     sh.create_dir(dir.join("programs/examples"))?;
     let mut places = Vec::new();
-    for (program, executable) in programs::build(workspace, programs, selection)? {
+    for (program, file) in programs::build(workspace, programs, selection)? {
         let place = Path::new("programs").join(program.place());
-        sh.copy_file(executable, dir.join(&place))?;
+        sh.copy_file(file, dir.join(&place))?;
         places.push(place);
     }
     Ok(places)
@@ -87,9 +87,10 @@ pub fn run_in_place(workspace: &Workspace, suite: Suite, args: &RunArgs) -> Resu
         toolkit::has_gpu(),
         "nvidia-smi lists no GPU here. `cargo xtask bundle` packs the suites for another machine"
     );
+    let tests = [Kind::Test, Kind::Library, Kind::Example];
     let (name, kinds): (_, &[_]) = match suite {
-        Suite::Test => ("test", &[Kind::Test, Kind::Example]),
-        Suite::Sanitize => ("sanitize", &[Kind::Test, Kind::Example]),
+        Suite::Test => ("test", &tests),
+        Suite::Sanitize => ("sanitize", &tests),
         Suite::Bench => ("bench", &[Kind::Bench]),
     };
     let dir = workspace.target.join("gpu-run");
@@ -101,7 +102,7 @@ pub fn run_in_place(workspace: &Workspace, suite: Suite, args: &RunArgs) -> Resu
         "bash {dir}/run.sh {name} {filter...} --out {out} {options...}"
     );
     if let Ok(toolkit) = Toolkit::find() {
-        run = toolkit.with_libraries(run)?;
+        run = toolkit.with_libraries_and(run, libraries::installed(&toolkit)?)?;
     }
     eprintln!("The results go to {}", out.display());
     let status = Command::from(run).status().context("cannot start bash")?;

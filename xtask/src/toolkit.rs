@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -73,6 +74,15 @@ impl Toolkit {
         self.home.join("include")
     }
 
+    /// 13 for CUDA 13.0.
+    pub fn major_version(&self) -> Result<u32> {
+        let header = fs::read_to_string(self.include().join("cuda.h"))?;
+        let version = (header.lines())
+            .find_map(|line| line.strip_prefix("#define CUDA_VERSION "))
+            .and_then(|number| number.trim().parse::<u32>().ok());
+        Ok(version.context("the toolkit's cuda.h names no version")? / 1000)
+    }
+
     pub fn ptxas(&self) -> PathBuf {
         self.root.join("bin/ptxas")
     }
@@ -93,7 +103,17 @@ impl Toolkit {
 
     /// Lets `command` load NVRTC, cuBLAS and the like. The stub driver stays out of its reach.
     pub fn with_libraries<'a>(&self, command: Cmd<'a>) -> Result<Cmd<'a>> {
-        Ok(command.env("LD_LIBRARY_PATH", prepend("LD_LIBRARY_PATH", [self.lib()])?))
+        self.with_libraries_and(command, Vec::new())
+    }
+
+    /// The same, and the libraries in `folders` too.
+    pub fn with_libraries_and<'a>(
+        &self,
+        command: Cmd<'a>,
+        folders: Vec<PathBuf>,
+    ) -> Result<Cmd<'a>> {
+        let folders = [self.lib()].into_iter().chain(folders);
+        Ok(command.env("LD_LIBRARY_PATH", prepend("LD_LIBRARY_PATH", folders)?))
     }
 
     /// A cargo command with candle's `cuda` feature on.
@@ -106,7 +126,22 @@ impl Toolkit {
             .arg(format!("--features={TESTS}/cuda,{CANDLE}/cuda")))
     }
 
-    /// The same for a crate that is not in the workspace, and turns the feature on itself.
+    /// The same with NCCL and cuDNN, which the linker also looks for in `folders`.
+    ///
+    /// These features compile cudarc and candle again, but not candle's kernels.
+    pub fn cargo_with_libraries<'a>(
+        &self,
+        workspace: &'a Workspace,
+        subcommand: &str,
+        folders: Vec<PathBuf>,
+    ) -> Result<Cmd<'a>> {
+        let folders = [self.lib(), self.stubs()].into_iter().chain(folders);
+        Ok((self.cargo(workspace, subcommand)?)
+            .arg(format!("--features={TESTS}/libraries,{CANDLE}/nccl"))
+            .env("LIBRARY_PATH", prepend("LIBRARY_PATH", folders)?))
+    }
+
+    /// `cargo` for a crate that is not in the workspace, and turns the feature on itself.
     pub fn cargo_outside<'a>(&self, workspace: &'a Workspace, subcommand: &str) -> Result<Cmd<'a>> {
         let target = match env::var_os("CUDA_GRAPH_CUDA_TARGET_DIR") {
             Some(dir) if !dir.is_empty() => std::path::absolute(dir)?,
@@ -215,6 +250,14 @@ mod tests {
         for folder in folders {
             assert_eq!(Toolkit::around(&folder), expected);
         }
+
+        let toolkit = expected.context("no toolkit")?;
+        assert!(toolkit.major_version().is_err());
+        sh.write_file(
+            toolkit.include().join("cuda.h"),
+            "#define CUDA_VERSION 12080\n",
+        )?;
+        assert_eq!(toolkit.major_version()?, 12);
         Ok(())
     }
 }

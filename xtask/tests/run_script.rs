@@ -140,6 +140,70 @@ fn every_way_to_fail_is_counted_and_explained() -> Result<()> {
 }
 
 #[test]
+fn what_a_test_starts_ends_with_it() -> Result<()> {
+    // Each process holds the lock for as long as it lives.
+    let lock = "exec 9>lock; flock 9; trap '' TERM";
+    for (children, problem) in [
+        (
+            "(sleep 60 &); setsid bash -c '(sleep 60 &); sleep 60' & wait",
+            "no result within 3 s",
+        ),
+        ("sleep 60 & exit 1", "exit status 1"),
+    ] {
+        let host = Host::new()?;
+        host.script("programs/examples/ranks", &format!("{lock}; {children}"))?;
+        assert_mentions(&host.run("test ranks --time-limit 3")?.1, &[problem]);
+        assert!(host.sh.path_exists("lock"));
+        cmd!(host.sh, "flock --wait 20 lock true").quiet().run()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn libraries_come_from_python_only_if_the_system_lacks_them() -> Result<()> {
+    let host = Host::new()?;
+    host.sh.set_var("LD_LIBRARY_PATH", "");
+    for file in [
+        "nccl/lib/libnccl.so.2",
+        "cudnn/lib/libcudnn.so.9",
+        "cudnn/lib/libcudnn_ops.so.9",
+    ] {
+        host.sh.write_file(format!("nvidia.{file}"), "python ")?;
+    }
+    host.sh.write_file("libnccl.so.2", "system ")?;
+    host.sh.write_file("own/libnccl.so.2", "own ")?;
+    host.sh.write_file("programs/libpython_host.so", "host")?;
+    host.script(
+        "bin/python3",
+        r#"read -r _ package _ <<<"$2"; echo "$PWD/$package""#,
+    )?;
+    host.script("bin/ldconfig", "")?;
+    let load = r#"
+IFS=:
+for file in libnccl.so libcudnn.so.9 libcudnn_ops.so.9; do
+  for folder in $LD_LIBRARY_PATH; do cat "$folder/$file" 2>/dev/null && break; done
+done
+cat "$PYTHON_HOST_LIBRARY""#;
+    host.script("programs/examples/load", load)?;
+    let loaded = || {
+        host.run("test load --show-output")
+            .and_then(|_| host.result("tests.txt"))
+    };
+    assert_mentions(&loaded()?, &["python python python host"]);
+
+    host.script(
+        "bin/ldconfig",
+        "echo 'libnccl.so.2 (libc6) => libnccl.so.2'",
+    )?;
+    assert_mentions(&loaded()?, &["system python python host"]);
+
+    host.sh
+        .set_var("LD_LIBRARY_PATH", host.sh.current_dir().join("own"));
+    assert_mentions(&loaded()?, &["own python python host"]);
+    Ok(())
+}
+
+#[test]
 fn a_program_that_cannot_start_is_a_failure() -> Result<()> {
     let host = Host::new()?;
     host.script(
