@@ -16,7 +16,7 @@
 #![allow(dead_code, reason = "no program uses all of it")]
 
 use std::ffi::{OsString, c_int, c_ulong};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -62,6 +62,22 @@ impl Default for Options {
             time_limit: Duration::from_secs(60),
             child_arguments: env::args_os().skip(1).collect(),
         }
+    }
+}
+
+impl Options {
+    /// The defaults, and the number of ranks from `--ranks N` on the command line.
+    pub fn from_arguments() -> Result<Self, BoxError> {
+        const USAGE: &str = "the only option is `--ranks N`, to start N ranks on this machine";
+        let mut options = Self::default();
+        options.ranks = match &options.child_arguments[..] {
+            [] => None,
+            [flag, count] if flag == "--ranks" => {
+                Some(count.to_string_lossy().parse().map_err(|_| USAGE)?)
+            }
+            _ => return Err(USAGE.into()),
+        };
+        Ok(options)
     }
 }
 
