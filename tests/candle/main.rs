@@ -7,10 +7,14 @@ mod decode;
 #[cfg(feature = "cuda")]
 mod failures;
 #[cfg(feature = "cuda")]
+mod flash;
+#[cfg(feature = "cuda")]
 mod lifetimes;
 mod matrix;
 mod minilm;
 mod optimized;
+#[cfg(feature = "cuda")]
+mod python;
 mod random;
 #[cfg(feature = "cuda")]
 mod replay;
