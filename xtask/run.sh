@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Runs the GPU suites from the folder that `cargo xtask` lays out around this script:
 #
-#   commit      what was built
-#   programs/   tests/*, examples/*, bench, demo and libpython_host.so; in a bundle, programs.tar.xz
-#   peers/      the Python benchmark peers
-#   minilm/     all-MiniLM-L6-v2, with f16 weights
+#   commit            what was built
+#   test-classes.txt  the tests that run alone, get longer, or are left out
+#   programs/         tests/*, examples/*, bench, demo and libpython_host.so; in a bundle, programs.tar.xz
+#   peers/            the Python benchmark peers
+#   minilm/           all-MiniLM-L6-v2, with f16 weights
 #
 # It is a shell script because GPU hosts often have neither cargo nor a network.
 set -uo pipefail
@@ -240,10 +241,36 @@ list_names() {
   fi
 }
 
+# classify NAME...: sets `reasons[CLASS NAME]` from test-classes.txt. An entry that matches no name is a
+# failure, unless none of its target's tests is here.
+classify() {
+  local line class='' reason entry target name is_here is_used
+  local heading='^(alone|longer|unsanitized|no-gpu): (.+)$' indented='^ +([^ ]+::[^ ]*)$'
+  [[ -f $here/test-classes.txt ]] || die "test-classes.txt is missing"
+  while IFS= read -r line || [[ -n $line ]]; do
+    if [[ $line =~ $heading ]]; then
+      class=${BASH_REMATCH[1]} reason=${BASH_REMATCH[2]}
+    elif [[ -n $class && $line =~ $indented ]]; then
+      entry=${BASH_REMATCH[1]} is_here=false is_used=false
+      target=${entry%%::*}
+      for name; do
+        # Each example is a target of its own.
+        [[ $name == "$target"::* && $target != example ]] && is_here=true
+        if [[ $name == "$entry" || ($entry == *:: && $name == "$entry"*) ]]; then
+          reasons[$class $name]=$reason is_used=true
+        fi
+      done
+      if $is_here && ! $is_used; then record "test-classes.txt $entry" "matches no test"; fi
+    elif [[ -n $line && $line != '#'* ]]; then
+      die "test-classes.txt: neither \`CLASS: REASON\` nor an entry under one: $line"
+    fi
+  done <"$here/test-classes.txt"
+}
+
 # run_test NAME, where NAME is TARGET::TEST or example::EXAMPLE. Always a job of run_tests.
 run_test() {
   local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID limit=$limit
-  [[ $1 != *soak* ]] || limit=$((limit + 60))
+  [[ -z ${reasons[longer $1]-} ]] || limit=$((limit + 60))
   trap 'stop_jobs; exit' TERM
   if [[ $target == example ]]; then
     limited "$log" "${wrapper[@]}" "$programs/examples/$name"
@@ -251,9 +278,7 @@ run_test() {
     limited "$log" "${wrapper[@]}" "$programs/tests/$target" --ignored --exact "$name" --nocapture
     [[ -n $problem ]] || grep -aq 'test result: ok\. 1 passed' "$log" || problem="ended without a result"
   fi
-  if [[ $suite == sanitize && $problem == 'exit status 101' ]] && grep -aq 'launches block' "$log"; then
-    say "left out $1"
-  elif [[ $suite == sanitize && -n $problem ]] && ((most > 1)); then
+  if [[ $suite == sanitize && -n $problem ]] && ((most > 1)); then
     # memcheck faults in conditional nodes while another process uses the GPU.
     say "again  $1, alone: $problem beside others"
     echo "$1" >>"$scratch/again"
@@ -299,7 +324,8 @@ expose_libraries() {
 }
 
 test_suite() {
-  local program name names=() shared=() exclusive=()
+  local program name reason names=() runnable=() shared=() alone=()
+  local -A reasons=()
   wrapper=()
   if [[ $suite == sanitize ]]; then
     command -v compute-sanitizer >/dev/null || die "compute-sanitizer is not on the PATH"
@@ -308,30 +334,31 @@ test_suite() {
     wrapper=(env CUDA_LAUNCH_BLOCKING=1 compute-sanitizer --tool memcheck --error-exitcode 99 --report-api-errors no
       --target-processes all --launch-timeout "$limit")
     start_report sanitize.txt
-    say "memcheck leaves out tests with \`exclusive\`, \`lengthy\` or \`fault\` in their names, and those that hold launches in flight"
   else
     start_report tests.txt
   fi
 
   expose_libraries
   for program in "$programs"/tests/*; do
-    # Tests with `toolkit` in their names need no GPU, and CI runs them.
-    list_names "$program" "/toolkit/d; s/^\(.*\): test$/${program##*/}::\1/p" --list --ignored
+    list_names "$program" "s/^\(.*\): test$/${program##*/}::\1/p" --list --ignored
   done
   for program in "$programs"/examples/*; do names+=("example::${program##*/}"); done
-  select_names "${names[@]}"
+  classify "${names[@]}"
+  for name in "${names[@]}"; do [[ -n ${reasons[no-gpu $name]-} ]] || runnable+=("$name"); done
+  select_names "${runnable[@]}"
   for name in "${selected[@]}"; do
-    if [[ $suite == sanitize && ($name == *exclusive* || $name == *lengthy* || ${name//default/} == *fault*) ]]; then
-      say "left out $name"
-    elif [[ $name == *exclusive* ]]; then
-      exclusive+=("$name")
+    reason=${reasons[unsanitized $name]-${reasons[alone $name]-}}
+    if [[ $suite == sanitize && -n $reason ]]; then
+      say "left out $name: $reason"
+    elif [[ -n ${reasons[alone $name]-} ]]; then
+      alone+=("$name")
     else
       shared+=("$name")
     fi
   done
   run_tests "$jobs" "${shared[@]}"
-  [[ ! -f $scratch/again ]] || mapfile -t -O "${#exclusive[@]}" exclusive <"$scratch/again"
-  run_tests 1 "${exclusive[@]}"
+  [[ ! -f $scratch/again ]] || mapfile -t -O "${#alone[@]}" alone <"$scratch/again"
+  run_tests 1 "${alone[@]}"
   finish_report
 }
 

@@ -23,7 +23,7 @@ const LIBRARIES: [Library; 2] = [
     Library {
         name: "nccl",
         version: "2.28.9",
-        conda_package: "nccl=2.28",
+        conda_package: "nccl>=2.28,<3",
     },
     Library {
         name: "cudnn",

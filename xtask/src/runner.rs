@@ -55,6 +55,7 @@ pub fn stage(
     workspace.fresh_dir(dir)?;
     sh.write_file(dir.join("commit"), workspace.commit() + "\n")?;
     sh.copy_file("xtask/run.sh", dir)?;
+    sh.copy_file("xtask/test-classes.txt", dir)?;
 
     let programs = programs::select(workspace, kinds, selection)?;
     if programs.iter().any(|program| program.kind == Kind::Bench) {

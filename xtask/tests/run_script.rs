@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use cargo_metadata::MetadataCommand;
 use tempfile::TempDir;
 use xshell::{Shell, cmd};
 
@@ -28,6 +29,19 @@ esac
 rm "running-$3"
 echo 'test result: ok. 1 passed; 0 failed'
 "#;
+
+const CLASSES: &str = "\
+# A comment.
+alone: watches memory
+  core::good::exclusive
+
+unsanitized: on purpose
+  core::good::fault
+  absent::a_test
+  example::absent
+no-gpu: CI runs it
+  core::bad::toolkit
+";
 
 const BENCH: &str = r#"
 case $1 in
@@ -54,6 +68,7 @@ impl Host {
         sh.set_var("PATH", format!("{}:{}", tools.display(), sh.var("PATH")?));
         sh.copy_file(Path::new(env!("CARGO_MANIFEST_DIR")).join("run.sh"), ".")?;
         sh.write_file("commit", "abc\n")?;
+        sh.write_file("test-classes.txt", CLASSES)?;
         sh.write_file("minilm/config.json", "")?;
         sh.write_file("peers/a_peer.py", "")?;
         let host = Self { sh, _dir: dir };
@@ -65,7 +80,7 @@ impl Host {
         host.script("bin/python3", r#"echo "{\"peer\":\"${*: -1}\"}""#)?;
         host.script(
             "bin/compute-sanitizer",
-            r#"while [[ $1 == --* ]]; do shift 2; done; "$@"; [[ $* != *meet_b* ]] || exit 99"#,
+            r#"while [[ $1 == --* ]]; do shift 2; done; "$@" || exit; [[ $* != *meet_b* ]] || exit 99"#,
         )?;
         Ok(host)
     }
@@ -224,8 +239,8 @@ fn the_sanitizer_can_fail_a_test_and_skips_faulting_ones() -> Result<()> {
         &host.result("sanitize.txt")?,
         &[
             HEADER,
-            "left out core::good::exclusive",
-            "left out core::good::fault",
+            "left out core::good::exclusive: watches memory",
+            "left out core::good::fault: on purpose",
             "ok     core::good::default_stream",
             "again  core::good::meet_b, alone",
             "FAILED core::good::meet_b: exit status 99",
@@ -233,6 +248,92 @@ fn the_sanitizer_can_fail_a_test_and_skips_faulting_ones() -> Result<()> {
         ],
     );
     assert!(!host.run("sanitize exclusive")?.0, "nothing ran");
+    Ok(())
+}
+
+#[test]
+fn only_the_list_keeps_a_test_from_the_sanitizer() -> Result<()> {
+    let host = Host::new()?;
+    let classes = "unsanitized: ranks\n  core::bad::\n  example::good";
+    host.sh.write_file("test-classes.txt", classes)?;
+    host.script(
+        "programs/examples/gated",
+        "echo 'while launches block'; exit 101",
+    )?;
+    let (_, printed) = host.run("sanitize bad,example,fault,exclusive --jobs 1")?;
+    assert_mentions(
+        &printed,
+        &[
+            "left out core::bad::crash: ranks",
+            "left out example::good: ranks",
+            "ok     core::good::exclusive",
+            "ok     core::good::fault",
+            "FAILED example::gated: exit status 101",
+            "3 passed, 1 failed",
+        ],
+    );
+    Ok(())
+}
+
+#[test]
+fn a_longer_test_outlasts_the_limit() -> Result<()> {
+    let host = Host::new()?;
+    host.script("programs/examples/slow", "sleep 4")?;
+    host.sh
+        .write_file("test-classes.txt", "longer: sleeps\n  example::slow\n")?;
+    let (passed, printed) = host.run("test slow --time-limit 3")?;
+    assert!(passed, "{printed}");
+    Ok(())
+}
+
+#[test]
+fn a_mistake_in_the_list_is_a_failure_whatever_the_filter() -> Result<()> {
+    let host = Host::new()?;
+    for (classes, message) in [
+        (
+            "alone: why\n  core::good::meet",
+            "core::good::meet: matches no test",
+        ),
+        (
+            "longer: why\n  core::gone::",
+            "core::gone::: matches no test",
+        ),
+        ("lonely: why", "under one: lonely: why"),
+        ("alone:", "under one: alone:"),
+        ("  core::good::fault", "under one:   core::good::fault"),
+    ] {
+        host.sh.write_file("test-classes.txt", classes)?;
+        let (passed, printed) = host.run("test example")?;
+        assert!(!passed, "{printed}");
+        assert_mentions(&printed, &[message]);
+    }
+    Ok(())
+}
+
+/// `run.sh` cannot tell a misspelt target from one that its bundle leaves out.
+#[test]
+fn the_committed_list_is_well_formed_and_names_real_targets() -> Result<()> {
+    let classes = include_str!("../test-classes.txt");
+    let host = Host::new()?;
+    host.sh.remove_path("programs/tests/core")?;
+    host.sh.write_file("test-classes.txt", classes)?;
+    let (passed, printed) = host.run("test")?;
+    assert!(passed, "{printed}");
+
+    let metadata = MetadataCommand::new().no_deps().exec()?;
+    let targets = || {
+        metadata
+            .packages
+            .iter()
+            .flat_map(|package| &package.targets)
+    };
+    for entry in classes.lines().filter(|line| line.starts_with(' ')) {
+        let exists = match entry.trim().split_once("::").unwrap_or_default() {
+            ("example", name) => targets().any(|t| t.is_example() && t.name == name),
+            (name, _) => targets().any(|t| t.is_test() && t.name == name),
+        };
+        assert!(exists, "no target for {entry}");
+    }
     Ok(())
 }
 
