@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::Hash;
+use std::marker::PhantomData;
 use std::num::{NonZeroU64, NonZeroUsize};
 
 use candle_core::Tensor;
@@ -12,7 +13,13 @@ use crate::options::{Key, Options};
 use crate::{Buckets, MemoryUse, Optimization, Outputs, Result, Target, inspect};
 
 type Step<'a, const N: usize, O, K> =
-    Box<dyn FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + Send + 'a>;
+    dyn FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + Send + 'a;
+type LocalStep<'a, const N: usize, O, K> =
+    dyn FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + 'a;
+
+/// A [`Graphed`] whose step is not `Send`, from [`Graphed::local`].
+pub type LocalGraphed<'a, const N: usize, O = Tensor, K = ()> =
+    Graphed<'a, N, O, K, LocalStep<'a, N, O, K>>;
 
 /// Runs a pure function of `N` tensors by graph replay, without calling it.
 ///
@@ -36,14 +43,16 @@ type Step<'a, const N: usize, O, K> =
 /// again. A step that cannot be replayed, such as one that reads a tensor to the host, runs as it would
 /// under `Stepper`, and the [`report`](Self::report) says why. If the driver loses a trace, the step is
 /// called a second time in that call, eagerly, so it should keep no state on the host.
-pub struct Graphed<'a, const N: usize, O = Tensor, K = ()> {
+pub struct Graphed<'a, const N: usize, O = Tensor, K = (), S: ?Sized = Step<'a, N, O, K>> {
     /// Dropped first, which waits for the device so that the graphs release everything at once.
     runner: Option<Runner>,
     cache: GraphCache<Key<K>, Replay>,
     target: Target,
     options: Options,
     axes: Vec<Buckets>,
-    step: Step<'a, N, O, K>,
+    step: Box<S>,
+    borrows: PhantomData<&'a ()>,
+    outputs: PhantomData<fn() -> O>,
 }
 
 impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
@@ -62,7 +71,27 @@ impl<'a, const N: usize, O: Outputs> Graphed<'a, N, O> {
     ) -> Result<Self> {
         Self::keyed(device, move |(), inputs| step(inputs))
     }
+}
 
+impl<'a, const N: usize, O: Outputs> LocalGraphed<'a, N, O> {
+    /// [`new`](Graphed::new) for a step that is not `Send`, as one with an `Rc` of NCCL's communicator
+    /// is not. The runner then stays on its thread too.
+    ///
+    /// # Errors
+    ///
+    /// Those of `new`.
+    pub fn local(
+        device: impl Into<Target>,
+        mut step: impl FnMut([&Tensor; N]) -> candle_core::Result<O> + 'a,
+    ) -> Result<Self> {
+        Self::local_keyed(device, move |(), inputs| step(inputs))
+    }
+}
+
+impl<const N: usize, O: Outputs, S> Graphed<'_, N, O, (), S>
+where
+    S: FnMut(&(), [&Tensor; N]) -> candle_core::Result<O> + ?Sized,
+{
     /// Runs the step once. Like candle's own operations, it does not wait for the device.
     ///
     /// # Errors
@@ -107,14 +136,38 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
         device: impl Into<Target>,
         step: impl FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + Send + 'a,
     ) -> Result<Self> {
-        let target = device.into();
+        Self::with_step(device.into(), Box::new(step))
+    }
+}
+
+impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> LocalGraphed<'a, N, O, K> {
+    /// [`keyed`](Graphed::keyed) for a step that is not `Send`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Graphed::new`].
+    pub fn local_keyed(
+        device: impl Into<Target>,
+        step: impl FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + 'a,
+    ) -> Result<Self> {
+        Self::with_step(device.into(), Box::new(step))
+    }
+}
+
+impl<const N: usize, O: Outputs, K: Hash + Eq + Clone, S> Graphed<'_, N, O, K, S>
+where
+    S: FnMut(&K, [&Tensor; N]) -> candle_core::Result<O> + ?Sized,
+{
+    fn with_step(target: Target, step: Box<S>) -> Result<Self> {
         Ok(Self {
             cache: GraphCache::default().retrying(),
             runner: Runner::new(&target)?,
             target,
             options: Options::default(),
             axes: Vec::new(),
-            step: Box::new(step),
+            step,
+            borrows: PhantomData,
+            outputs: PhantomData,
         })
     }
 
@@ -294,13 +347,14 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
             .as_ref()
             .map(Runner::latest_pieces)
             .unwrap_or_default();
-        if graphs.is_empty() {
+        if graphs.is_empty() || self.runner.as_ref().is_some_and(Runner::has_replayed) {
             graphs.extend(self.cache.latest().map(Executable::graph).cloned());
         }
         graphs
     }
 
-    /// The graph that was replayed or captured last, for its nodes.
+    /// The graph that was replayed or captured last, for its nodes. A step that calls NCCL has several,
+    /// and gives `None`.
     ///
     /// # Safety
     ///
@@ -309,7 +363,11 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     #[allow(unsafe_code)]
     pub unsafe fn graph(&self) -> Option<&Graph> {
         self.runner.iter().for_each(Runner::expose_graphs);
-        self.cache.latest().map(Executable::graph)
+        let is_split = self.runner.as_ref().is_some_and(Runner::is_latest_split);
+        self.cache
+            .latest()
+            .filter(|_| !is_split)
+            .map(Executable::graph)
     }
 
     /// Times every node of the graphs that calls launch from now on. They have their effects as usual.
@@ -343,7 +401,7 @@ impl<'a, const N: usize, O: Outputs, K: Hash + Eq + Clone> Graphed<'a, N, O, K> 
     }
 }
 
-impl<const N: usize, O, K> fmt::Debug for Graphed<'_, N, O, K> {
+impl<const N: usize, O, K, S: ?Sized> fmt::Debug for Graphed<'_, N, O, K, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Graphed")
             .field("device", &self.target.device)

@@ -4,7 +4,7 @@
 //!
 //! A link that leads here is to a file that is not part of this reference. The package and the
 //! repository have the `README.md`, the examples and the `docs` folder, with the other crates' guides,
-//! `benchmarks.md`, `troubleshooting.md` and `development.md`.
+//! `multi-gpu.md`, `benchmarks.md`, `troubleshooting.md` and `development.md`.
 
 // A page defines its links as files. The definitions here come first, and so win.
 
@@ -13,6 +13,7 @@
 /// [core]: crate::guide#other-pages
 /// [examples/stepper.rs]: crate::guide#other-pages
 /// [intercept/exports.rs]: crate::guide#other-pages
+/// [multi-gpu]: crate::guide#other-pages
 /// [optimizer]: crate::guide::optimizer
 /// [profiling]: crate::guide#other-pages
 /// [serving]: crate::guide::serving

@@ -82,7 +82,7 @@ pub use {candle_core, candle_nn, cuda_graph};
 
 pub use crate::buckets::Buckets;
 pub use crate::error::{Error, Result};
-pub use crate::graphed::Graphed;
+pub use crate::graphed::{Graphed, LocalGraphed};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use crate::intercept::hooks as __hooks;
@@ -94,7 +94,7 @@ pub use crate::target::{MemoryUse, Target};
 
 /// Lets this crate see what candle asks of the driver. Write it once, in the binary's root.
 ///
-/// It defines a few functions of the driver, the runtime, cuBLAS and cuRAND in your program, so that
+/// It defines a few functions of the driver, the runtime and CUDA's libraries in your program, so that
 /// candle's calls reach them first. They forward to the real ones, except while a step is being traced
 /// or a graph needs something that is being freed. Without the `cuda` feature it expands to nothing.
 #[macro_export]

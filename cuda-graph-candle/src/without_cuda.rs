@@ -63,6 +63,14 @@ impl Runner {
         match *self {}
     }
 
+    pub(crate) fn has_replayed(&self) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn is_latest_split(&self) -> bool {
+        match *self {}
+    }
+
     pub(crate) fn expose_graphs(&self) {
         match *self {}
     }

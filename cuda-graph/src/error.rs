@@ -77,6 +77,9 @@ pub enum Error {
     /// A guard is open on a buffer that the operation needs.
     #[error("a buffer is open on the host or on another stream: drop its guard first")]
     Busy,
+    /// Another guard is open on an NCCL communicator.
+    #[error("the communicator is in use: drop its other guard first")]
+    CommunicatorBusy,
     /// The stream, or one that the operation must wait for, is being captured elsewhere.
     #[error(
         "the stream is being captured: wait until the capture has ended, or use another stream"

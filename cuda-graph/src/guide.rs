@@ -13,6 +13,7 @@
 /// [examples/capture]: crate::guide#other-pages
 /// [examples/operator]: crate::guide#other-pages
 /// [examples/solver]: crate::guide#other-pages
+/// [multi-gpu]: crate::guide::multi_gpu
 /// [profiling]: crate::guide::profiling
 /// [profiling#ncu-cuda-gdb-and-the-sanitizer]: crate::guide::profiling#ncu-cuda-gdb-and-the-sanitizer
 /// [safety]: crate::guide::safety
@@ -30,3 +31,10 @@ pub mod profiling {}
 /// [optimizer]: crate::guide#other-pages
 #[doc = include_str!("../docs/safety.md")]
 pub mod safety {}
+
+/// [examples/common/ranks.rs]: crate::guide#other-pages
+/// [examples/split_domain]: crate::guide#other-pages
+/// [examples/tensor_parallel]: crate::guide#other-pages
+#[cfg_attr(feature = "nccl", doc = include_str!("../docs/multi-gpu.md"))]
+#[cfg_attr(not(feature = "nccl"), doc = "\nSeveral GPUs. This page needs the `nccl` feature.")]
+pub mod multi_gpu {}

@@ -58,6 +58,8 @@ mod auto;
 mod build;
 mod builtins;
 mod capture;
+#[cfg(feature = "nccl")]
+mod communicator;
 mod context;
 mod describe;
 mod driver;
@@ -81,6 +83,8 @@ pub use {bytemuck, cuda_graph_sys as sys, cudarc};
 pub use crate::auto::{AutoGraph, Call, Fallback, GraphCache, Mode, Report, Slot};
 pub use crate::build::{Builder, Flag, Fork};
 pub use crate::capture::{Capture, Segment};
+#[cfg(feature = "nccl")]
+pub use crate::communicator::{Communicator, CommunicatorGuard};
 pub use crate::context::context;
 pub use crate::error::{BoxError, CaptureError, DriverError, Error, Problem, Refusal, Result};
 pub use crate::execute::{Completion, Executable, InstantiateOptions, Patch, Updated};

@@ -81,7 +81,7 @@ pub fn pool_shrinks_to(device: &Device, limit: usize) -> Result<()> {
     anyhow::bail!("{} bytes are allocated, not {limit}", pool_bytes(device)?)
 }
 
-/// What is free on the whole device. Only an `exclusive` test can rely on it.
+/// What is free on the whole device. Only a test that runs alone can rely on it.
 pub fn free_bytes(device: &Device) -> Result<usize> {
     let stream = device.as_cuda_device()?.cuda_stream();
     Ok(stream.context().mem_get_info()?.0)

@@ -77,7 +77,6 @@ impl Gpu {
     /// Meanwhile, do nothing that waits for the whole device: loading a kernel (its first use),
     /// unloading a module, or allocating or freeing pinned memory.
     pub fn close_gate(&self, stream: &Arc<CudaStream>) -> Result<Gate> {
-        // `run.sh sanitize` looks for these words.
         let is_blocking = std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some();
         ensure!(!is_blocking, "nothing stays in flight while launches block");
         let wait_at_gate = self.function("wait_at_gate")?;

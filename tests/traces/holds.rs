@@ -181,7 +181,7 @@ fn a_handle_made_in_a_step_outlives_its_thread(under: Under) -> Result<()> {
         thread::scope(|scope| scope.spawn(call).join().unwrap())?;
     }
     settle();
-    ensure!(runner.report().replays == 1, "{}", runner.report());
+    ensure!(runner.report().replays == 2, "{}", runner.report());
     ensure!(count(Kind::DnnHandle) == 1, "the graph has lost its handle");
     drop((runner, x, device));
     ensure_nothing_is_left()

@@ -7,6 +7,8 @@ cuda_graph_candle::install_hooks!();
 #[path = "../faults/double/controls.rs"]
 #[allow(dead_code, reason = "the fault tests use the rest")]
 mod controls;
+mod collectives;
+mod devices;
 mod double;
 mod evaluator;
 mod failures;
@@ -24,5 +26,6 @@ mod optimized_models;
 mod optimized_programs;
 mod oracle;
 mod pieces;
+mod python;
 mod runners;
 mod same_work;

@@ -389,6 +389,14 @@ impl Event {
         // SAFETY: the event is alive.
         unsafe { call!(cuEventSynchronize(self.raw())) }
     }
+
+    /// Whether the work before it is still running.
+    pub(crate) fn is_pending(&self) -> bool {
+        // SAFETY: the event is alive.
+        let asked = aside(|| unsafe { call!(cuEventQuery(self.raw())) });
+        let not_ready = cuda_graph::sys::CUresult::CUDA_ERROR_NOT_READY.0;
+        matches!(asked, Err(cuda_graph::Error::Driver(error)) if error.code == not_ready)
+    }
 }
 
 impl Drop for Event {

@@ -120,7 +120,7 @@ impl Runner {
             Err(NotLaunched::Refused(error)) if error.is_device_fault() => {
                 Outcome::Done(Err(error))
             }
-            Err(NotLaunched::RefusedAfterDraws(error)) => {
+            Err(NotLaunched::RefusedPartway(error)) => {
                 slot.fall_back(Fallback::Launch(error.to_string()));
                 Outcome::Done(Err(error))
             }

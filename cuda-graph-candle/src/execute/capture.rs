@@ -1,5 +1,6 @@
 //! Traces a [`Graphed`](crate::Graphed) step whole, and judges it by the trace before.
 
+use std::borrow::Cow;
 use std::hash::Hash;
 use std::mem;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ use crate::memory::pins::WatchId;
 use crate::memory::registry::{Watch, any_is_freed};
 use crate::optimize::Usage;
 use crate::sync::lock;
-use crate::trace::{Op, Trace, Verdict};
+use crate::trace::{Kernel, Op, Trace, Verdict};
 use crate::{Error, Result};
 
 pub(super) type Step<'a> = dyn FnMut(&[Tensor]) -> candle_core::Result<Vec<Tensor>> + 'a;
@@ -287,7 +288,7 @@ impl Runner {
                                 slot.give_up(error.to_string());
                                 return Outcome::Done(Err(error));
                             }
-                            Err(NotLaunched::RefusedAfterDraws(error)) => (error, true),
+                            Err(NotLaunched::RefusedPartway(error)) => (error, true),
                             Err(refused) => (refused.into_error(), false),
                         }
                     }
@@ -398,10 +399,14 @@ impl Runner {
             staging.blocks,
             gpu.clone(),
         ));
-        let segments = lowered.segment_places.iter().copied().zip(segments);
+        let (lead, own) = lowered.kernels.split_at(lowered.lead());
+        let places = lowered
+            .segment_places
+            .iter()
+            .map(|place| place - lead.len());
         // SAFETY: the graph keeps the pins and the blocks. It is launched only while its lease is held,
         // and after it has been aimed at inputs that are alive.
-        let chain = unsafe { Chain::build(&mut builder, &lowered.kernels, segments, gpu) }?;
+        let chain = unsafe { Chain::build(&mut builder, own, places.zip(segments), gpu) }?;
         let moves = |word: u64| windows.iter().any(|window| window.contains(&word));
         let user = |(place, op): (usize, &Op)| {
             let mut is_user = false;
@@ -422,6 +427,8 @@ impl Runner {
                 .map(|input| input.view.start)
                 .collect(),
             has_segments: !lowered.segment_places.is_empty(),
+            lead: Vec::from_iter(lead.iter().map(|kernel| Cow::Owned(Kernel::clone(kernel)))),
+            collectives: lowered.collectives.clone(),
             chain,
             outputs,
             draws,

@@ -31,6 +31,9 @@ impl Evidence {
                 .any(|&word| binding.moved(word, &trace.inputs).is_none()),
             Resource::Library(_) => true,
             Resource::Generator(generator) => draws_from(generator),
+            Resource::Communicator(handle) => {
+                trace.ops.iter().any(|op| op.uses_communicator(handle))
+            }
         });
         let unproven = watch.pin(|_, range| {
             binding

@@ -24,6 +24,8 @@ pub(super) struct Lowered<'a> {
     pub(super) kernels: Vec<Cow<'a, Kernel>>,
     /// For each of the piece's segments, how many kernels come before it.
     pub(super) segment_places: Vec<usize>,
+    /// NCCL's calls, each with how many kernels come before it. No segment does.
+    pub(super) collectives: Vec<(usize, Op)>,
     /// For each [compared](crate::trace::Trace::compared) op, how many kernels come before it.
     starts: Vec<usize>,
 }
@@ -54,6 +56,7 @@ impl<'a> Lowered<'a> {
             prelude: Vec::new(),
             kernels: Vec::with_capacity(ops.len() / 2),
             segment_places: Vec::new(),
+            collectives: Vec::new(),
             starts: Vec::with_capacity(ops.len() / 2),
         };
         let (own, captured) = ops.split_at(captured_from.unwrap_or(ops.len()));
@@ -82,6 +85,7 @@ impl<'a> Lowered<'a> {
         self.starts.push(self.kernels.len());
         match op {
             Op::Foreign(_) => self.segment_places.push(self.kernels.len()),
+            Op::Collectives(_) => self.collectives.push((self.kernels.len(), op.clone())),
             Op::Upload { .. } | Op::Draw(_) => {
                 let stand_in = staging.place(op, helpers)?;
                 let kernel = stand_in.as_ref().and_then(|op| kernel_for(op, helpers));
@@ -94,6 +98,11 @@ impl<'a> Lowered<'a> {
             ),
         }
         Ok(())
+    }
+
+    /// How many kernels come before the last of NCCL's calls.
+    pub(super) fn lead(&self) -> usize {
+        self.collectives.last().map_or(0, |(place, _)| *place)
     }
 
     /// The kernels of the compared op at `place`.

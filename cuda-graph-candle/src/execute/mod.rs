@@ -68,6 +68,8 @@ pub(crate) struct Runner {
     in_flight: VecDeque<Event>,
     /// What the latest replay has read, since its graph can be asked for.
     latest_inputs: Option<Arc<Lease<Arc<Pin>>>>,
+    /// The graph that was launched last holds only what follows its step's last collective.
+    is_latest_split: bool,
     /// How many steps in a row have been lost while they ran in pieces.
     losses: u32,
     /// The latest capture ran out of memory, so older graphs should make room.
@@ -103,6 +105,7 @@ impl Runner {
             budget,
             in_flight: VecDeque::new(),
             latest_inputs: None,
+            is_latest_split: false,
             losses: 0,
             is_short_of_memory: false,
             is_exclusive: target.is_exclusive,
@@ -203,6 +206,16 @@ impl Runner {
     /// The graphs of the latest call, if it ran in pieces.
     pub(crate) fn latest_pieces(&self) -> Vec<Graph> {
         lock(&self.pieces).latest()
+    }
+
+    /// Whether the latest call ended in a graph that replays.
+    pub(crate) fn has_replayed(&self) -> bool {
+        self.latest_inputs.is_some()
+    }
+
+    /// Whether the latest such graph is only the end of its step.
+    pub(crate) fn is_latest_split(&self) -> bool {
+        self.is_latest_split
     }
 
     /// From now on a graph keeps its memory for as long as anyone has it.

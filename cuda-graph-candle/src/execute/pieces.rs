@@ -170,6 +170,29 @@ impl Pieces {
         Ok(fallback)
     }
 
+    /// Makes NCCL's calls, each behind a graph of the kernels up to its place.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Launcher::launch`].
+    pub(super) unsafe fn launch_lead(
+        &mut self,
+        kernels: &[Cow<'_, Kernel>],
+        collectives: &[(usize, Op)],
+        prelude: &mut Vec<Op>,
+    ) -> Result<Option<Fallback>> {
+        let (mut done, mut fallback) = (0, None);
+        for (place, calls) in collectives {
+            // SAFETY: by the caller's contract.
+            unsafe {
+                fallback = fallback.or(self.launch_kernels(&kernels[done..*place], prelude)?);
+                self.gpu.in_turn(|| forward::issue(&self.gpu, [calls]))?;
+            }
+            done = *place;
+        }
+        Ok(fallback)
+    }
+
     /// # Safety
     ///
     /// That of [`Launcher::launch`].
@@ -312,10 +335,12 @@ impl Launcher for Pieces {
             &self.gpu.helpers,
         );
         piece.settle(&self.gpu)?;
+        let mut done = lowered.as_ref().map_or(0, Lowered::lead);
         let Lowered {
             mut prelude,
             kernels,
             segment_places,
+            collectives,
             ..
         } = match lowered {
             Ok(lowered) => lowered,
@@ -325,7 +350,8 @@ impl Launcher for Pieces {
                 return Ok(Some(Stop::from(shortage).fallback()));
             }
         };
-        let (mut done, mut fallback) = (0, None);
+        // SAFETY: by the caller's contract.
+        let mut fallback = unsafe { self.launch_lead(&kernels, &collectives, &mut prelude) }?;
         for (place, segment) in segment_places
             .into_iter()
             .zip(mem::take(&mut piece.segments))

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::hash::Hash;
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,13 +24,17 @@ use crate::memory::pins::Resource;
 use crate::optimize::Footprint;
 use crate::options::Options;
 use crate::sync::lock;
-use crate::trace::Op;
+use crate::trace::{Kernel, Op};
 
 /// What a runner keeps beside each graph.
 pub(crate) struct Replay {
     pub(super) evidence: Evidence,
+    /// The kernels before the last of NCCL's calls. They are launched as pieces, ahead of the graph.
+    pub(super) lead: Vec<Cow<'static, Kernel>>,
+    /// Those calls as they were traced, with their places in the lead.
+    pub(super) collectives: Vec<(usize, Op)>,
     pub(super) chain: Chain,
-    /// The ops that point into an input, each with the places of its kernels in the chain.
+    /// The ops that point into an input, each with the places of its kernels in the lead and the chain.
     pub(super) users: Vec<(Op, Range<usize>)>,
     /// Those of the fused runs that use an input.
     pub(super) footprints: Vec<Footprint>,
@@ -57,15 +62,15 @@ pub(super) enum NotLaunched {
     /// It has lost its memory, or cannot be patched to these inputs. A new one would work.
     Unfit,
     Refused(crate::Error),
-    /// The same, but random numbers have been drawn for it, which a second try would not get.
-    RefusedAfterDraws(crate::Error),
+    /// The same, but random numbers have been drawn or collectives made, which must not happen twice.
+    RefusedPartway(crate::Error),
 }
 
 impl NotLaunched {
     pub(super) fn into_error(self) -> crate::Error {
         match self {
             Self::Unfit => candle_core::Error::msg("the graph does not fit the call").into(),
-            Self::Refused(error) | Self::RefusedAfterDraws(error) => error,
+            Self::Refused(error) | Self::RefusedPartway(error) => error,
         }
     }
 }
@@ -107,9 +112,16 @@ impl Runner {
     ) -> Result<Result<Vec<Tensor>>, NotLaunched> {
         let state = slot.state().ok_or(NotLaunched::Unfit)?;
         let (outputs, copies) = self.new_outputs(state, request)?;
-        let (draws, has_segments) = (state.draws.clone(), state.has_segments);
+        let (mut draws, has_segments) = (state.draws.clone(), state.has_segments);
         if let Some(patch) = self.aim(state, request)? {
             slot.patch(patch)?;
+        }
+        let state = slot.state().ok_or(NotLaunched::Unfit)?;
+        self.is_latest_split = !state.collectives.is_empty();
+        let has_effects = self.is_latest_split || !draws.is_empty();
+        if self.is_latest_split {
+            (self.launch_lead(state, request, &mem::take(&mut draws)))
+                .map_err(NotLaunched::RefusedPartway)?;
         }
         let (gpu, mut has_run) = (&*self.gpu, false);
         let turn = gpu.in_turn(|| {
@@ -133,10 +145,28 @@ impl Runner {
         let pins = storages.filter_map(|storage| TABLE.pin_one(storage, &self.gpu.frees));
         self.latest_inputs = Some(self.budget.leases.grant(pins.collect()));
         match turn {
-            Err(error) if !has_run && draws.is_empty() => Err(error.into()),
-            Err(error) if !has_run => Err(NotLaunched::RefusedAfterDraws(error)),
+            Err(error) if !has_run && !has_effects => Err(error.into()),
+            Err(error) if !has_run => Err(NotLaunched::RefusedPartway(error)),
             turn => Ok(turn.map(|()| outputs)),
         }
+    }
+
+    /// Launches all that comes before the graph of a step that calls NCCL. It must have been aimed.
+    fn launch_lead(&self, state: &Replay, request: &Request<'_>, draws: &[Op]) -> Result<()> {
+        let binding = &state.evidence.binding;
+        let moved = |word| binding.moved(word, &request.inputs).unwrap_or(word);
+        let aimed = |(place, calls): &(usize, Op)| Some((*place, calls.relocated(moved)?));
+        let collectives = Vec::from_iter(state.collectives.iter().filter_map(aimed));
+        // SAFETY: the graph keeps all that they use, and is launched behind them. The caller holds its
+        // chunks and borrows the inputs, which are freed behind the last turn.
+        let fallback = unsafe {
+            self.gpu.in_turn(|| forward::issue(&self.gpu, draws))?;
+            lock(&self.pieces).launch_lead(&state.lead, &collectives, &mut Vec::new())
+        }?;
+        if let Some(reason) = fallback {
+            tracing::warn!(%reason, "work between two collectives ran without a graph");
+        }
+        Ok(())
     }
 
     /// The caller's outputs, and the copies that will fill them.
@@ -197,13 +227,19 @@ impl Runner {
                 .iter()
                 .filter_map(|op| kernel_for(op, &self.gpu.helpers));
             let kernels = Vec::from_iter(kernels.map(|kernel| Cow::Owned(kernel.into_owned())));
-            if kernels.len() != places.len() || !state.chain.can_take(places.start, &kernels) {
+            let is_refused = |first| !state.chain.can_take(first, &kernels);
+            let in_chain = places.start.checked_sub(state.lead.len());
+            if kernels.len() != places.len() || in_chain.is_some_and(is_refused) {
                 return Err(NotLaunched::Unfit);
             }
             changes.push((places.start, kernels));
         }
         let mut patch = Patch::new();
-        for (first, kernels) in changes {
+        for (place, kernels) in changes {
+            let Some(first) = place.checked_sub(state.lead.len()) else {
+                state.lead[place..][..kernels.len()].clone_from_slice(&kernels);
+                continue;
+            };
             // SAFETY: the step would launch these for the inputs, which are borrowed for this launch.
             // The next launch comes after another aim.
             unsafe { state.chain.change(first, &kernels, &mut patch, &self.gpu) }?;

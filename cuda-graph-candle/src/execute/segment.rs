@@ -93,6 +93,9 @@ impl Runner {
             Resource::Memory(_) => !addresses.within(&range).is_empty(),
             Resource::Library(_) => true,
             Resource::Generator(_) => false,
+            Resource::Communicator(handle) => {
+                trace.ops.iter().any(|op| op.uses_communicator(handle))
+            }
         });
         if has_left_tensors && any_is_freed(&pins) {
             return Err(Error::ReplacesState);

@@ -63,8 +63,8 @@ macro_rules! __hooked_functions {
     };
 }
 
-/// The functions of the CUDA runtime that allocate or wait, and cuDNN's handles. In those that end in
-/// `_ptsz`, the null stream is the thread's own.
+/// The functions of the CUDA runtime that allocate or wait, cuDNN's handles, and NCCL's communication.
+/// In those that end in `_ptsz`, the null stream is the thread's own.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __hooked_runtime_functions {
@@ -81,6 +81,21 @@ macro_rules! __hooked_runtime_functions {
             cudaDeviceSynchronize();
             cudnnCreate(handle: *mut Raw);
             cudnnDestroy(handle: Raw);
+            ncclAllGather(from: u64, to: u64, count: usize, element: u32, comm: Raw, stream: Raw);
+            ncclAllReduce(from: u64, to: u64, count: usize, element: u32, reduction: u32, comm: Raw, stream: Raw);
+            ncclAlltoAll(from: u64, to: u64, count: usize, element: u32, comm: Raw, stream: Raw);
+            ncclBcast(data: u64, count: usize, element: u32, root: i32, comm: Raw, stream: Raw);
+            ncclBroadcast(from: u64, to: u64, count: usize, element: u32, root: i32, comm: Raw, stream: Raw);
+            ncclGather(from: u64, to: u64, count: usize, element: u32, root: i32, comm: Raw, stream: Raw);
+            ncclRecv(to: u64, count: usize, element: u32, peer: i32, comm: Raw, stream: Raw);
+            ncclReduce(from: u64, to: u64, count: usize, element: u32, reduction: u32, root: i32, comm: Raw, stream: Raw);
+            ncclReduceScatter(from: u64, to: u64, count: usize, element: u32, reduction: u32, comm: Raw, stream: Raw);
+            ncclScatter(from: u64, to: u64, count: usize, element: u32, root: i32, comm: Raw, stream: Raw);
+            ncclSend(from: u64, count: usize, element: u32, peer: i32, comm: Raw, stream: Raw);
+            ncclGroupStart();
+            ncclGroupEnd();
+            ncclCommAbort(comm: Raw);
+            ncclCommDestroy(comm: Raw);
         }
     };
 }
@@ -104,6 +119,9 @@ macro_rules! __export_hooks {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
         use $crate::__hooks::Raw;
         $(
+            // In a shared library, a definition that the process has loaded earlier would win.
+            ::core::arch::global_asm!(concat!(".protected ", stringify!($name)));
+
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
                 // SAFETY: the hook has the contract of the function that it stands in for.

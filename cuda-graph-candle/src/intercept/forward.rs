@@ -4,7 +4,7 @@ use std::ptr;
 
 use cuda_graph::Result as CoreResult;
 
-use super::random;
+use super::{collectives, random};
 use crate::device::gpu::Gpu;
 use crate::trace::{Distribution, Draw, Op, Product};
 use crate::{Error, Result};
@@ -12,10 +12,11 @@ use crate::{Error, Result};
 /// A handle or a host pointer.
 pub type Raw = *mut std::ffi::c_void;
 
-/// Zero in all four libraries.
+/// Zero in every library.
 pub(super) const SUCCESS: u32 = 0;
 
 #[allow(non_snake_case, clippy::too_many_arguments)]
+#[allow(dead_code, reason = "`ncclBcast` is made as `ncclBroadcast`")]
 pub(super) mod real {
     use std::sync::LazyLock;
 
@@ -59,6 +60,7 @@ pub(super) mod real {
 
     __hooked_functions!(forward_to_libraries);
     __hooked_runtime_functions!(forward_to_runtime);
+    forward_to_runtime!(ncclCommGetAsyncError(comm: Raw, state: *mut u32););
 }
 
 fn pointer(address: u64) -> Raw {
@@ -156,6 +158,7 @@ pub(crate) unsafe fn issue<'a>(gpu: &Gpu, ops: impl IntoIterator<Item = &'a Op>)
                 &Op::Fill { to, value, bytes } => stream.fill(to, value, bytes),
                 Op::Upload { to, bytes, .. } => stream.upload(*to, bytes),
                 Op::Draw(numbers) => Ok(check(op, draw(numbers))?),
+                Op::Collectives(calls) => Ok(check(op, collectives::issue(calls))?),
                 _ => Ok(()),
             }
         };

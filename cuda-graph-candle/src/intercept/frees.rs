@@ -5,8 +5,10 @@ use std::sync::Arc;
 use cuda_graph::cudarc::driver::CudaContext;
 
 use super::process::{self, TABLE};
+use super::stop::Stop;
 use super::{neighbours, recorder};
-use crate::device::raw::{Event, InContext, Stream};
+use crate::device::gpu::Gpu;
+use crate::device::raw::{self, Event, InContext, Stream};
 use crate::memory::pins::{Freed, Resource};
 use crate::memory::registry::Held;
 
@@ -66,7 +68,8 @@ pub(super) unsafe fn free_memory(address: u64, stream: Stream) -> bool {
             }
             // A step that was excused may have launched work on it, which this also follows.
             let last_uses = work_so_far(stream, &pin.context.1).into_iter();
-            let turns = (!process::is_caught_up()).then(process::last_turns);
+            let context = raw::id_of(&pin.context.1);
+            let turns = (!process::is_caught_up()).then(|| process::last_turns(context));
             let mut release = pin.release();
             last_uses
                 .chain(turns.into_iter().flatten())
@@ -79,12 +82,63 @@ pub(super) unsafe fn free_memory(address: u64, stream: Stream) -> bool {
     true
 }
 
+/// The device of some memory, if it has a runner and another context is current. `context` is the
+/// memory's, if that has left the table.
+pub(super) fn other_gpu(address: u64, context: Option<usize>) -> Option<Arc<Gpu>> {
+    if process::has_one_context() {
+        return None;
+    }
+    let context = (context.or_else(|| TABLE.context_of(Resource::Memory(address))))
+        .filter(|&context| context != raw::current_context())?;
+    process::gpus_in(context).into_iter().next()
+}
+
+/// Calls `free` with `stream`, or with a better one if the memory is of an [`other_gpu`].
+///
+/// cudarc frees without binding its context, so the thread's stream is then the wrong device's, and
+/// the free would overtake the runner's launches. Yet that stream may have a copy from the memory.
+/// A side stream follows both, so that neither device's work waits for the other's.
+pub(super) fn free_on(stream: Stream, owner: Option<&Gpu>, free: impl Fn(Stream) -> u32) -> u32 {
+    let on_side_stream = |gpu: &Gpu| -> cuda_graph::Result<u32> {
+        let here = Event::after(stream, gpu.context())?;
+        let there = work_so_far(stream, gpu.context());
+        let _entered = InContext::enter(gpu.context())?;
+        let side = gpu.frees.0;
+        side.wait(&here)?;
+        side.wait(there.as_ref().unwrap_or(&gpu.last_turn))?;
+        Ok(free(side))
+    };
+    match owner.filter(|_| stream == Stream::PER_THREAD && !stream.is_capturing()) {
+        Some(gpu) => on_side_stream(gpu).unwrap_or_else(|error| {
+            tracing::warn!(%error, "a freed tensor's last use is unknown");
+            free(stream)
+        }),
+        None => neighbours::call_beside(stream, free),
+    }
+}
+
+/// Makes a handle's context current. cudarc does not, and a destruction waits for the context.
+///
+/// # Safety
+///
+/// The handle must be alive.
+pub(super) unsafe fn enter_context_of(handle: usize) -> Option<InContext> {
+    let context = TABLE.context_of(Resource::Library(handle));
+    let context = context.filter(|&context| context != 0 && !process::has_one_context())?;
+    // SAFETY: a handle does not outlive its context.
+    unsafe { InContext::enter_by_id(context) }.ok()
+}
+
 /// Returns false if nothing needs `resource`, so that the caller destroys it.
 pub(super) fn hold_back(
     resource: Resource,
     destroy: impl FnOnce() -> u32 + Send + 'static,
 ) -> bool {
     let Some(pin) = TABLE.free(resource, None).pin else {
+        // A step holds back only what is in its context, but its capture forbids any destruction.
+        if !process::has_one_context() {
+            recorder::stop(Stop::OtherStream);
+        }
         return false;
     };
     let destroy = move || {

@@ -8,8 +8,9 @@
 //! A recorded op can name three kinds of resource that safe code can destroy.
 //!
 //! - Memory that the step allocated. It comes from an arena whose chunks the piece or graph holds.
-//! - Older memory, modules, cuBLAS handles and generators. Each is entered in a table when it is
-//!   made. Its release is held back until the piece is launched, and while a graph replays it.
+//! - Older memory, modules, library handles, generators and communicators. Each is entered in a table
+//!   before an op can name it. Its release is held back until the piece is launched, and while a graph
+//!   replays it.
 //! - Host memory. An upload is copied at once. A download ends the piece before it is made.
 //!
 //! Whatever else needs the device now, such as a wait or an allocation on another stream, first
@@ -27,6 +28,7 @@
 )]
 
 mod libraries;
+mod nccl;
 mod runtime;
 
 use std::slice;
@@ -34,6 +36,7 @@ use std::slice;
 use cuda_graph::sys::CUresult;
 
 pub use self::libraries::*;
+pub use self::nccl::*;
 pub use self::runtime::*;
 pub use super::forward::Raw;
 use super::forward::{SUCCESS, real};
@@ -172,7 +175,10 @@ unsafe fn free(address: u64, stream: Raw, real: impl Fn(Raw) -> u32) -> u32 {
     let plain = (!recorder::is_active())
         .then(|| TABLE.forget(Resource::Memory(address)))
         .flatten();
-    if plain.is_some() && neighbours::are_quiet(Stream::from_raw(stream)) {
+    if plain.is_some()
+        && process::has_one_context()
+        && neighbours::are_quiet(Stream::from_raw(stream))
+    {
         match real(stream) {
             INVALID_CONTEXT => {}
             status => return status,
@@ -195,6 +201,7 @@ unsafe fn free_with_care(
     // SAFETY: the memory's owner keeps its context alive.
     let _entered = (context.flatten()).map(|context| unsafe { InContext::enter_by_id(context) });
     let stream = Stream::from_raw(stream);
+    let owner = frees::other_gpu(address, plain);
     // An empty tensor from before the step has nothing to free.
     let is_empty = address == 0 && recorder::is_active();
     // SAFETY: by the caller's contract.
@@ -202,7 +209,7 @@ unsafe fn free_with_care(
         return SUCCESS;
     }
     // In a step this is memory that the table does not know. It is freed even if the step is lost.
-    let call = || neighbours::call_beside(stream, |stream| real(stream.raw().cast()));
+    let call = || frees::free_on(stream, owner.as_deref(), |stream| real(stream.raw().cast()));
     recorder::paused(Stop::OtherStream, call).unwrap_or_else(|call| call())
 }
 
@@ -404,7 +411,7 @@ unsafe fn created(status: u32, handle: *mut Raw) -> u32 {
     if status == SUCCESS {
         // SAFETY: the call has written the handle.
         let resource = Resource::Library(unsafe { *handle }.expose_provenance());
-        TABLE.insert(resource, 0, raw::current_context(), None);
+        TABLE.insert(resource, 0, process::note_context(), None);
     }
     status
 }

@@ -12,6 +12,7 @@ compile_error!("the `cuda` feature of cuda-graph-candle needs Linux, for its hoo
 mod exports;
 
 pub(crate) mod catalog;
+mod collectives;
 pub(crate) mod forward;
 mod frees;
 mod gate;

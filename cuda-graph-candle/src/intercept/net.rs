@@ -3,6 +3,8 @@
 //! Quantized products, cuBLAS's own kernels and other libraries launch through the CUDA runtime.
 //! Without the net they would run at once, ahead of the recorded ops that compute their inputs.
 
+use std::ops::Range;
+
 use cuda_graph::{Capture, CaptureError, Parameters, Segment};
 
 use super::gate::Capturing;
@@ -34,7 +36,7 @@ fn invalidated() -> crate::Error {
 impl Net {
     /// The stream must be this thread's alone, and all that is recorded must be kept valid for it.
     pub(crate) fn open(gpu: &Gpu) -> Result<Self> {
-        let gate = Capturing::enter();
+        let gate = Capturing::enter(gpu.context());
         // SAFETY: the hooks keep all that a step uses, as their module explains. The runner has
         // checked that the stream is this thread's alone, or the user has promised it.
         let capture = unsafe { Capture::begin(&gpu.stream) }?;
@@ -71,8 +73,12 @@ impl Net {
 
     /// Whether nothing has been caught, on a forked stream either.
     pub(super) fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    pub(super) fn len(&self) -> Result<usize> {
         // SAFETY: `progress` has just seen the capture open.
-        Ok(unsafe { readback::count_nodes(self.progress()?.graph) }? == 0)
+        Ok(unsafe { readback::count_nodes(self.progress()?.graph) }?)
     }
 
     /// Takes out what has been caught.
@@ -104,15 +110,18 @@ impl Net {
     }
 }
 
-/// The op that stands for `segment` in a trace.
-pub(super) fn describe_segment(segment: &Segment) -> Result<Op> {
-    let describe = |node: &Parameters| {
+/// The op that stands for `segment` in a trace. Other ops show what the nodes at the `known` places use.
+pub(super) fn describe_segment(segment: &Segment, known: &[Range<usize>]) -> Result<Op> {
+    let describe = |(place, node): (usize, &Parameters)| {
         let words = |addresses: &[Option<u64>], extent: &[usize]| {
             let words =
                 (addresses.iter().copied()).chain(extent.iter().map(|&size| Some(size as u64)));
             words.map(|word| Some(word?.to_ne_bytes().into())).collect()
         };
         let (name, arguments) = match node {
+            _ if known.iter().any(|places| places.contains(&place)) => {
+                (node.to_string(), Some(Vec::new()))
+            }
             Parameters::Kernel(kernel) => {
                 (format!("kernel {kernel}"), Some(kernel.arguments.clone()))
             }
@@ -142,6 +151,11 @@ pub(super) fn describe_segment(segment: &Segment) -> Result<Op> {
         }
     };
     Ok(Op::Foreign(
-        segment.parameters()?.iter().map(describe).collect(),
+        segment
+            .parameters()?
+            .iter()
+            .enumerate()
+            .map(describe)
+            .collect(),
     ))
 }

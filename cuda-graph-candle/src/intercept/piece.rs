@@ -1,5 +1,6 @@
 //! The part of a step that has been traced and not launched.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cuda_graph::{Fallback, Segment};
@@ -18,6 +19,8 @@ pub(crate) struct Piece {
     pub(crate) segments: Vec<Segment>,
     /// From this op on, the work has gone into the net. The last op then stands for all of it.
     pub(crate) captured_from: Option<usize>,
+    /// The places of NCCL's nodes in that last op. Its calls have shown what they use.
+    pub(super) nccl_nodes: Vec<Range<usize>>,
     pub(crate) staging: Staging,
     /// The slots that it uses, which stay out of circulation until it has been launched.
     pub(crate) slots: Vec<Arc<Block>>,
@@ -48,6 +51,7 @@ impl Piece {
             ops: Vec::new(),
             segments: Vec::new(),
             captured_from: None,
+            nccl_nodes: Vec::new(),
             staging: Staging::new(&pools.staging),
             slots: Vec::new(),
             chunks: Vec::new(),

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use candle_core::CudaDevice;
@@ -21,16 +21,19 @@ use crate::{Error, Result};
 pub(crate) static TABLE: LazyLock<Table> = LazyLock::new(Table::new);
 
 static GPUS: Mutex<Vec<(DeviceId, Weak<Gpu>)>> = Mutex::new(Vec::new());
-static BUDGETS: Mutex<Vec<Weak<Budget>>> = Mutex::new(Vec::new());
+/// Each runner's, with its context.
+static BUDGETS: Mutex<Vec<(usize, Weak<Budget>)>> = Mutex::new(Vec::new());
 static TURNS: AtomicU64 = AtomicU64::new(0);
+static HAS_ONE_CONTEXT: AtomicBool = AtomicBool::new(true);
 
 thread_local! {
     /// How many turns this thread's streams are known to follow.
     static TURNS_FOLLOWED: Cell<u64> = const { Cell::new(0) };
 }
 
-/// What all runners on `device` share.
+/// What all runners on `device` share. It makes the device's context current.
 pub(crate) fn gpu_of(device: &CudaDevice) -> Result<Arc<Gpu>> {
+    (device.cuda_stream().context().bind_to_thread()).map_err(cuda_graph::Error::from)?;
     let find =
         |gpus: &[(_, Weak<Gpu>)]| gpus.iter().find(|(id, _)| *id == device.id())?.1.upgrade();
     let known = find(&lock(&GPUS));
@@ -82,10 +85,31 @@ fn gpus() -> Vec<Arc<Gpu>> {
 
 /// The oldest that is in the current context.
 pub(super) fn current_gpu() -> Option<Arc<Gpu>> {
+    gpus_in(raw::current_context()).into_iter().next()
+}
+
+/// The oldest comes first.
+pub(super) fn gpus_in(context: usize) -> Vec<Arc<Gpu>> {
+    let mut gpus = gpus();
+    gpus.retain(|gpu| raw::id_of(gpu.context()) == context);
+    gpus
+}
+
+/// Returns the current context, in which a module or a library's handle has just been made.
+pub(super) fn note_context() -> usize {
+    static FIRST: AtomicUsize = AtomicUsize::new(0);
     let context = raw::current_context();
-    gpus()
-        .into_iter()
-        .find(|gpu| raw::id_of(gpu.context()) == context)
+    let first = FIRST.compare_exchange(0, context, Ordering::Relaxed, Ordering::Relaxed);
+    if context != 0 && first.is_err_and(|first| first != context) {
+        HAS_ONE_CONTEXT.store(false, Ordering::Relaxed);
+    }
+    context
+}
+
+/// Whether all of candle's devices so far have been in one context. Each makes a cuBLAS handle.
+#[inline]
+pub(super) fn has_one_context() -> bool {
+    HAS_ONE_CONTEXT.load(Ordering::Relaxed)
 }
 
 /// Whether any runner has ever had a turn.
@@ -103,6 +127,7 @@ pub(super) fn is_caught_up() -> bool {
 ///
 /// Each thread has its own stream, and candle does not order them. Eagerly the device keeps up with
 /// the host, so a result that is handed to another thread is usually ready. A graph is far ahead.
+/// The thread has a stream in each context, and each follows only the turns of its own.
 pub(crate) fn catch_up() {
     if is_caught_up() {
         return;
@@ -129,17 +154,22 @@ pub(crate) fn catch_up() {
     }
 }
 
+/// The budget's context must be current.
 pub(crate) fn register_budget(budget: &Arc<Budget>) {
     let mut budgets = lock(&BUDGETS);
-    budgets.retain(|budget| budget.strong_count() > 0);
-    budgets.push(Arc::downgrade(budget));
+    budgets.retain(|(_, budget)| budget.strong_count() > 0);
+    budgets.push((raw::current_context(), Arc::downgrade(budget)));
 }
 
-/// Frees all memory that runners hold for temporaries and are not using now.
+/// Frees all memory that the current context's runners hold for temporaries and are not using now.
 pub(super) fn give_memory_back(stream: Stream) {
     stream.release_spare_memory();
     cuda_graph::reclaim();
-    let budgets = Vec::from_iter(lock(&BUDGETS).iter().filter_map(Weak::upgrade));
+    let current = raw::current_context();
+    let budgets: Vec<_> = (lock(&BUDGETS).iter())
+        .filter(|(context, _)| *context == current)
+        .filter_map(|(_, budget)| budget.upgrade())
+        .collect();
     for budget in budgets {
         budget.leases.revoke();
         budget.trim();
@@ -147,7 +177,10 @@ pub(super) fn give_memory_back(stream: Stream) {
     cuda_graph::reclaim();
 }
 
-/// The end of the latest turn on each device.
-pub(super) fn last_turns() -> Vec<Arc<Event>> {
-    gpus().iter().map(|gpu| gpu.last_turn.clone()).collect()
+/// The end of the latest turn on each of candle's devices in a context.
+pub(super) fn last_turns(context: usize) -> Vec<Arc<Event>> {
+    gpus_in(context)
+        .iter()
+        .map(|gpu| gpu.last_turn.clone())
+        .collect()
 }

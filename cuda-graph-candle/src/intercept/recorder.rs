@@ -13,7 +13,7 @@ use super::piece::Piece;
 use super::process::TABLE;
 use super::stop::Stop;
 use super::tracer::{Halt, Purpose, Tools, Tracer, zero_survivors};
-use super::{forward, random};
+use super::{collectives, forward, random};
 use crate::device::blas::Settings;
 use crate::device::raw::{self, InContext, Stream};
 use crate::memory::arena::Block;
@@ -21,7 +21,7 @@ use crate::memory::pins::{Freed, WatchId};
 use crate::memory::pools::Pools;
 use crate::memory::registry::{Home, Release, Watch};
 use crate::sync::lock;
-use crate::trace::{Draw, Launch, Op, Product};
+use crate::trace::{Collective, Draw, Launch, Op, Product};
 use crate::{Error, Result};
 
 /// What a hook does with its call.
@@ -308,6 +308,17 @@ pub(super) fn draw(draw: Draw) -> Handled {
     })
 }
 
+/// Returns whether the calls have been recorded. If not, they count as work that has been launched.
+pub(super) fn communicate(calls: &[Collective]) -> bool {
+    let record = |open: &mut Open<'_>| {
+        let is_recorded =
+            open.is_in_context && open.tracer.communicate(calls, open.step, open.pending)?;
+        open.tracer.launched += usize::from(!is_recorded);
+        Ok(is_recorded)
+    };
+    with(|state| state.trace(record)).flatten() == Some(true)
+}
+
 /// Adds an op that is no work.
 pub(crate) fn note(op: Op) {
     with(|state| {
@@ -381,6 +392,17 @@ pub(crate) fn stop(stop: Stop) -> Handled {
 pub(crate) fn paused<R, F: FnOnce() -> R>(reason: Stop, call: F) -> Result<R, F> {
     if with(|state| pause(state, reason)) == Some(Handled::Refused) {
         return Err(call);
+    }
+    let result = call();
+    with(resume);
+    Ok(result)
+}
+
+/// The same for a call that a capture forbids, but that does not need the step's work to have run.
+pub(super) fn outside_net<R, F: FnOnce() -> R>(reason: Stop, call: F) -> Result<R, F> {
+    let lift = |open: &mut Open<'_>| Ok(open.tracer.lift_net(open.pending)?);
+    if with(|state| state.trace(lift)).flatten() != Some(true) {
+        return paused(reason, call);
     }
     let result = call();
     with(resume);
@@ -484,6 +506,7 @@ impl State {
                 purpose if is_shared || purpose == Purpose::Pieces => {
                     Ok(open.tracer.launch(open.pending).map(|()| None)?)
                 }
+                _ if collectives::is_group_open() => Err(Halt::Stop(Stop::Collective)),
                 _ => {
                     open.pending.is_held_back = true;
                     Ok(Some(open.tracer.end_piece(open.pending)?))

@@ -11,6 +11,7 @@ pub(crate) enum Stop {
     Random,
     Shared,
     OtherStream,
+    Collective,
     OverBudget,
     OutOfMemory,
     DriverRefused,
@@ -20,12 +21,13 @@ pub(crate) enum Stop {
 
 impl Stop {
     /// These rule out a replay, but not a launch in pieces.
-    const PAUSES: [Self; 5] = [
+    const PAUSES: [Self; 6] = [
         Self::Read,
         Self::Wait,
         Self::Random,
         Self::Shared,
         Self::OtherStream,
+        Self::Collective,
     ];
 
     pub(crate) fn reason(self) -> &'static str {
@@ -35,6 +37,10 @@ impl Stop {
             Self::Random => "the step seeds a generator or, in a segment, draws random numbers",
             Self::Shared => "another thread uses the step's tensors while it runs",
             Self::OtherStream => "the step works on another device or stream",
+            Self::Collective => {
+                "the step calls NCCL on another stream, with its own reduction, in a group that is \
+                 partly outside the step, or after work that was captured whole"
+            }
             Self::OverBudget => "the step needs more than the memory budget",
             Self::OutOfMemory => "the device has no memory for the step's temporaries",
             Self::DriverRefused => "the driver refused to record the step",

@@ -1,9 +1,9 @@
 //! Writes one step's calls into pieces, and has each launched when it ends.
 
-use std::mem;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
 
 use cuda_graph::Fallback;
 
@@ -16,7 +16,7 @@ use super::seams::Seams;
 use super::stop::Stop;
 use super::{forward, modules};
 use crate::device::gpu::Gpu;
-use crate::device::raw::{self, Progress};
+use crate::device::raw::{self, Progress, Stream};
 use crate::device::readback;
 use crate::memory::arena::Block;
 use crate::memory::pins::{Freed, Freer, Resource, WatchId};
@@ -24,7 +24,7 @@ use crate::memory::pools::Pools;
 use crate::memory::registry::{Home, Release, Watch};
 use crate::memory::staging::SLOT_BYTES;
 use crate::sync::lock;
-use crate::trace::{self, Attributes, Kernel, Launch, Op, Product};
+use crate::trace::{self, Attributes, Collective, Kernel, Launch, Op, Product};
 use crate::{Error, Result};
 
 /// What a launch can have without asking the driver for more.
@@ -195,7 +195,8 @@ impl Tracer {
         segment: cuda_graph::Segment,
         pending: &mut Pending,
     ) -> Result<()> {
-        self.append(net::describe_segment(&segment)?, pending);
+        let op = net::describe_segment(&segment, &pending.piece.nccl_nodes)?;
+        self.append(op, pending);
         pending.piece.segments.push(segment);
         Ok(())
     }
@@ -268,6 +269,53 @@ impl Tracer {
             .extend(piece.staging.blocks[known..].iter().map(allocation));
         piece.ops.push(op);
         Ok(())
+    }
+
+    /// Returns false if the calls have to be made now.
+    pub(super) fn communicate(
+        &mut self,
+        calls: &[Collective],
+        step: &OpenStep,
+        pending: &mut Pending,
+    ) -> Result<bool, Halt> {
+        self.poll(pending)?;
+        let Some(net) = &self.net else {
+            return Ok(false);
+        };
+        let stream_of =
+            |call: &Collective| Stream::from_raw(ptr::with_exposed_provenance_mut(call.stream));
+        let op = Op::Collectives(calls.to_vec());
+        // A graph of the user's is the same on every rank, so it can hold NCCL's own nodes.
+        if self.purpose == Purpose::Segment && calls.iter().all(|call| net.covers(stream_of(call)))
+        {
+            let first = net.len()?;
+            self.capture_the_rest(pending)?;
+            self.push_into_net(op.clone(), pending)?;
+            pending.piece.nccl_nodes.push(first..self.net()?.len()?);
+            pending.piece.ops.push(op);
+            return Ok(true);
+        }
+        // A replay launches the work before a collective as pieces, which hold only kernels.
+        let can_wait = matches!(self.purpose, Purpose::Replay | Purpose::Probe)
+            && pending.piece.captured_from.is_none()
+            && pending.piece.segments.is_empty()
+            && (calls.iter())
+                .all(|call| call.can_wait() && stream_of(call) == step.gpu.raw_stream());
+        if can_wait {
+            calls.iter().for_each(|call| step.note_write(call.to));
+            self.append(op, pending);
+        }
+        Ok(can_wait)
+    }
+
+    /// Closes the net if it is empty, and returns whether it is. The piece stays open.
+    pub(super) fn lift_net(&mut self, pending: &mut Pending) -> Result<bool> {
+        self.poll(pending)?;
+        if pending.piece.captured_from.is_some() || !self.net()?.is_empty()? {
+            return Ok(false);
+        }
+        pending.net = None;
+        self.net.take().map(Net::close).transpose().map(|_| true)
     }
 
     /// Closes the net, and takes the piece out.

@@ -23,6 +23,8 @@ pub(crate) enum Resource {
     /// A module or a library's handle. A node does not show which it uses, so all count as used.
     Library(usize),
     Generator(usize),
+    /// One of NCCL's. It is entered when a step first uses it.
+    Communicator(usize),
 }
 
 /// Keeps a resource from being released. `C` keeps its context alive, and dropping `R` releases it.
@@ -48,7 +50,9 @@ impl<C, R> Pin<C, R> {
     pub(crate) fn word(&self) -> u64 {
         match self.resource {
             Resource::Memory(address) => address,
-            Resource::Library(handle) | Resource::Generator(handle) => handle as u64,
+            Resource::Library(handle)
+            | Resource::Generator(handle)
+            | Resource::Communicator(handle) => handle as u64,
         }
     }
 

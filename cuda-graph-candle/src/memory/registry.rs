@@ -34,7 +34,7 @@ pub(crate) enum Held {
     /// An allocation of the driver's, which its owner has given up.
     Memory(u64),
     Block(Arc<Block>),
-    /// Destroys a module, a library's handle or a generator.
+    /// Destroys a module, a library's handle, a generator or a communicator.
     Handle(Box<dyn FnOnce() + Send>),
 }
 

@@ -77,6 +77,8 @@ fn visit_reach(op: &Op, visit: &mut impl FnMut(u64, usize)) {
             [to, from].into_iter().for_each(|start| visit(start, bytes))
         }
         Op::Fill { to, bytes, .. } => visit(to, bytes),
+        // Its reach depends on the number of ranks, and may be the whole storage.
+        Op::Collectives(_) => op.visit_words(&mut |word| visit(word, usize::MAX)),
         _ => op.visit_words(&mut |word| visit(word, 1)),
     }
 }
@@ -85,7 +87,7 @@ impl Binding {
     pub(crate) fn of(trace: &Trace) -> Self {
         let is_in_a_view = |start, bytes| {
             let mut views = trace.inputs.iter().map(|input| &input.view);
-            views.any(|view| view.contains(&start) && start + bytes as u64 <= view.end)
+            views.any(|view| view.contains(&start) && bytes as u64 <= view.end - start)
         };
         let use_of = |input: &Input| {
             let mut found = Use {

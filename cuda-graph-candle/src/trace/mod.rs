@@ -1,5 +1,6 @@
 //! What a step asks of the device, as plain data. Nothing here calls the driver.
 
+mod collective;
 mod compare;
 mod flat;
 mod inputs;
@@ -12,6 +13,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::collective::{Collective, Routine};
 pub(crate) use self::flat::is_flat;
 pub(crate) use self::inputs::{Binding, Input};
 pub(crate) use self::meaning::{Binary, Meaning, Operation, Parameter, Unary};
@@ -30,7 +32,7 @@ const LONG_STEP_SHARE: usize = 16;
 
 /// How much work the next piece takes, after `done` ops of the step.
 ///
-/// It depends on nothing else, so that processes which run the same step cut it alike.
+/// It depends on nothing else, so that every call of a step is cut alike.
 pub(crate) fn piece_length(done: usize) -> usize {
     (FIRST_PIECE + done / 2)
         .min(USUAL_PIECE)

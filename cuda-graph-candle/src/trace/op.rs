@@ -7,7 +7,7 @@ use cuda_graph::RawFunction;
 use cuda_graph_compiler::element::Kind;
 use serde::{Deserialize, Serialize};
 
-use super::Meaning;
+use super::{Collective, Meaning};
 
 /// Where the driver puts allocations.
 pub(super) const DEVICE_ADDRESSES: Range<u64> = 1 << 32..1 << 48;
@@ -36,6 +36,8 @@ pub(crate) enum Op {
         is_fresh: bool,
     },
     Draw(Draw),
+    /// One call of NCCL, or those of one group.
+    Collectives(Vec<Collective>),
     Alloc {
         address: u64,
         bytes: u64,
@@ -282,6 +284,10 @@ impl Op {
         }
     }
 
+    pub(crate) fn uses_communicator(&self, handle: usize) -> bool {
+        matches!(self, Self::Collectives(calls) if calls.iter().any(|call| call.communicator == handle))
+    }
+
     pub(crate) fn is_opaque(&self) -> bool {
         matches!(self, Self::Foreign(nodes) if nodes.iter().any(|node| node.arguments.is_none()))
     }
@@ -299,6 +305,9 @@ impl Op {
                 visit_bytes(bytes, visit);
             }
             &Self::Fill { to, .. } | &Self::Draw(Draw { to, .. }) => visit(to),
+            Self::Collectives(calls) => (calls.iter())
+                .flat_map(|call| [call.from, call.to])
+                .for_each(visit),
             &Self::Keep { address } | &Self::Output { address, .. } => visit(address),
             Self::Foreign(nodes) => {
                 let arguments = nodes.iter().flat_map(|node| &node.arguments).flatten();
@@ -326,6 +335,8 @@ impl Op {
                 *kernels = Arc::default();
             }
             Self::Copy { to, from, .. } => (*to, *from) = (moved(*to), moved(*from)),
+            Self::Collectives(calls) => (calls.iter_mut())
+                .for_each(|call| (call.from, call.to) = (moved(call.from), moved(call.to))),
             Self::Fill { to: address, .. }
             | Self::Keep { address }
             | Self::Output { address, .. } => *address = moved(*address),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use super::op::{DEVICE_ADDRESSES, word_at};
-use super::{Distribution, Kernel, Op, Trace};
+use super::{Collective, Distribution, Kernel, Op, Trace};
 
 /// The starts of the names of candle's kernels that are not named after their operation.
 const OPERATIONS: [(&str, &str); 10] = [
@@ -119,6 +119,10 @@ impl Op {
                 format!("curandGenerate of {}", draw.count)
             }
             Self::Draw(draw) => format!("curandGenerate{:?} of {}", draw.distribution, draw.count),
+            Self::Collectives(calls) => {
+                let name = |call: &Collective| format!("nccl{:?} of {}", call.routine, call.count);
+                Vec::from_iter(calls.iter().map(name)).join(" with ")
+            }
             Self::Alloc { bytes, .. } => format!("the allocation of {bytes} bytes"),
             Self::Free { .. } => "the free".into(),
             Self::Foreign(nodes) => format!("the captured work of {} nodes", nodes.len()),
@@ -180,6 +184,16 @@ impl Op {
                 word("the mean", draw.parameters[0]),
                 word("the spread", draw.parameters[1]),
             ],
+            Self::Collectives(calls) => Vec::from_iter(calls.iter().flat_map(|call| {
+                [
+                    word("the source", call.from),
+                    word("the target", call.to),
+                    word("the type", call.element.into()),
+                    word("the reduction", call.reduction.into()),
+                    word("the root or peer", call.peer.cast_unsigned().into()),
+                    word("the communicator", call.communicator as u64),
+                ]
+            })),
             &Self::Keep { address } | &Self::Output { address, .. } => {
                 vec![word("the address", address)]
             }

@@ -98,9 +98,9 @@ impl Capture {
     ///
     /// - All that it uses must stay valid until those graphs, their executables and their launches
     ///   are gone. That is seen to for buffers that this thread opens, with `read` or `write`,
-    ///   during the capture, and for what the work both allocates and frees. For the rest, such as
-    ///   cudarc slices, modules and library handles, it is enough to hand them to [`Segment::keep`]
-    ///   or [`Builder::keep`]. Ordering their other users is up to you.
+    ///   during the capture, for a `Communicator` that it uses, and for what the work both allocates
+    ///   and frees. For the rest, such as cudarc slices, modules and library handles, it is enough to
+    ///   hand them to [`Segment::keep`] or [`Builder::keep`]. Ordering their other users is up to you.
     /// - It must write only to those of this crate's buffers that it opened with `write`. Those
     ///   opened with `accumulate` it may touch as a kernel that [accumulates] may.
     /// - It must stay within its memory for any contents that the program gives those buffers, and
@@ -218,8 +218,8 @@ impl Capture {
             .take()
             .expect("only `end` and `drop` close a capture");
         let context = open.lane.context().clone();
-        let (graph, accesses) = open.close()?;
-        Segment::audited(graph, accesses, context)
+        let (graph, uses) = open.close()?;
+        Segment::audited(graph, uses, context)
     }
 }
 
@@ -247,7 +247,7 @@ impl Open {
         }
     }
 
-    fn close(self) -> Result<(Deferred<RawGraph>, Vec<crate::Access>)> {
+    fn close(self) -> Result<(Deferred<RawGraph>, declared::Uses)> {
         let ended = self.end_recording();
         self.lane.capture_ended();
         let declared = declared::finish();

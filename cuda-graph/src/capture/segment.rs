@@ -9,6 +9,7 @@ use cudarc::driver::CudaContext;
 use crate::context::Context;
 use crate::describe::{Op, Work};
 use crate::driver::RawGraph;
+use crate::memory::declared::Uses;
 use crate::node::Kind;
 use crate::operation::{Describe, Functions};
 use crate::own::{Activity, Deferred, Owner};
@@ -26,13 +27,13 @@ pub struct Segment {
 impl Segment {
     pub(super) fn audited(
         graph: Deferred<RawGraph>,
-        accesses: Vec<Access>,
+        Uses { accesses, owners }: Uses,
         context: Arc<Context>,
     ) -> Result<Self> {
         Ok(Self {
             recording: Arc::new(Recording::audited(SharedGraph::new(graph), context)?),
             accesses,
-            owners: Vec::new(),
+            owners,
         })
     }
 
@@ -64,7 +65,7 @@ impl Segment {
         Activity::allow_driver()?;
         let context = Context::of(context);
         context.bind()?;
-        Self::audited(graph, Vec::new(), context)
+        Self::audited(graph, Uses::default(), context)
     }
 
     /// Declares memory that the work uses, which is then kept alive, ordered and checked for races.

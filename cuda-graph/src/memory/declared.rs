@@ -1,4 +1,4 @@
-//! Collects the buffers that this thread's capture opens.
+//! Collects the buffers and communicators that this thread's capture opens.
 
 use std::cell::RefCell;
 
@@ -7,13 +7,20 @@ use rustc_hash::FxHashSet;
 use crate::driver::StreamRef;
 use crate::memory::Identity;
 use crate::order::Lane;
-use crate::own::{Activity, user_object};
+use crate::own::{Activity, Owner, user_object};
 use crate::{Access, CaptureError, Error, Result};
+
+/// What a capture's segment has to hold.
+#[derive(Clone, Default)]
+pub(crate) struct Uses {
+    pub(crate) accesses: Vec<Access>,
+    pub(crate) owners: Vec<Owner>,
+}
 
 #[derive(Default)]
 struct Declared {
     capture_id: Option<u64>,
-    accesses: Vec<Access>,
+    uses: Uses,
     seen: FxHashSet<Identity>,
     has_stray_work: bool,
     has_refused: bool,
@@ -49,24 +56,34 @@ impl Declared {
 }
 
 pub(crate) fn has_any() -> bool {
-    with(|declared| !declared.accesses.is_empty()).unwrap_or(false)
+    with(|declared| !declared.uses.accesses.is_empty()).unwrap_or(false)
 }
 
-pub(crate) fn so_far() -> Result<Vec<Access>> {
-    with(|declared| declared.check().map(|()| declared.accesses.clone()))
+pub(crate) fn so_far() -> Result<Uses> {
+    with(|declared| declared.check().map(|()| declared.uses.clone()))
         .ok_or(CaptureError::InDestructor)?
 }
 
-pub(crate) fn finish() -> Result<Vec<Access>> {
+pub(crate) fn finish() -> Result<Uses> {
     let declared = with(std::mem::take).ok_or(CaptureError::InDestructor)?;
-    declared.check().map(|()| declared.accesses)
+    declared.check().map(|()| declared.uses)
 }
 
 /// Adds `access` to this thread's capture, if it has one.
 pub(crate) fn declare(access: &Access) {
     with(|declared| {
         if declared.seen.insert(access.identity()) {
-            declared.accesses.push(access.clone());
+            declared.uses.accesses.push(access.clone());
+        }
+    });
+}
+
+/// Has this thread's capture, if it has one, keep `owner`.
+#[cfg(feature = "nccl")]
+pub(crate) fn keep(owner: &Owner) {
+    with(|Declared { uses, .. }| {
+        if !uses.owners.iter().any(|kept| kept.id() == owner.id()) {
+            uses.owners.push(owner.clone());
         }
     });
 }

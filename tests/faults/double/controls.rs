@@ -18,8 +18,12 @@ pub struct Controls {
     pub arm: fn(Fault, usize),
     /// Drops the plan, and names the call that it struck, if it was reached.
     pub disarm: fn() -> Option<&'static str>,
+    /// Has the next allocation of device memory fail for lack of it.
+    pub run_out_of_memory: fn(),
     /// Lets all work in flight end.
     pub finish: fn(),
+    /// How many kernels and graph launches are in flight on the device with this ordinal.
+    pub in_flight: fn(usize) -> usize,
     /// Makes a handle that counts as used by the kernels that have it as an argument.
     pub new_owner: fn() -> u64,
     /// Releases one, under the rules for a call that frees memory.
@@ -67,6 +71,7 @@ pub enum Kind {
     BlasHandle,
     DnnHandle,
     Generator,
+    Communicator,
     /// A value that a test has given a graph to keep.
     Owner,
 }

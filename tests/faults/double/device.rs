@@ -19,7 +19,8 @@ pub(crate) struct Job {
 #[derive(Default)]
 pub(crate) struct Device {
     pending: BTreeMap<u64, Job>,
-    submitted: u64,
+    /// The stream of each job, at its number less one.
+    streams: Vec<u64>,
     /// The latest job of each stream, event and executable.
     latest: BTreeMap<u64, u64>,
     pub(crate) work_done: [usize; 4],
@@ -46,9 +47,10 @@ impl Device {
     }
 
     pub(crate) fn submit(&mut self, stream: u64, mut job: Job) {
-        self.submitted += 1;
-        job.after.extend(self.latest.insert(stream, self.submitted));
-        self.pending.insert(self.submitted, job);
+        self.streams.push(stream);
+        let id = self.streams.len() as u64;
+        job.after.extend(self.latest.insert(stream, id));
+        self.pending.insert(id, job);
     }
 }
 
@@ -62,6 +64,23 @@ impl Driver {
         while let Some((&id, _)) = self.device.pending.last_key_value() {
             self.run(id);
         }
+    }
+
+    /// Leaves other devices' work in flight, unless this one waits for it.
+    pub(crate) fn finish_device(&mut self, device: usize) {
+        for id in self.pending_on(device).into_iter().rev() {
+            self.run(id);
+        }
+    }
+
+    pub(crate) fn in_flight(&self, device: usize) -> usize {
+        let jobs = self.pending_on(device).into_iter();
+        jobs.filter(|id| self.device.pending[id].is_held).count()
+    }
+
+    fn pending_on(&self, device: usize) -> Vec<u64> {
+        let is_on = |&id: &u64| self.device_of(self.device.streams[id as usize - 1]) == device;
+        self.device.pending.keys().copied().filter(is_on).collect()
     }
 
     pub(crate) fn run_what_is_ready(&mut self) {
@@ -138,7 +157,7 @@ impl Driver {
         }
     }
 
-    fn used_by(&self, work: &Work) -> Vec<(u64, Kind)> {
+    pub(crate) fn used_by(&self, work: &Work) -> Vec<(u64, Kind)> {
         let words = match *work {
             Work::Kernel(ref launch) => {
                 let module = self.modules.function(launch.function).module;

@@ -129,17 +129,19 @@ entry_points! {
         driver.release_user_objects(&user_objects);
     }
     fn cuGraphUpload(driver, executable: u64, stream: u64) {
-        driver.require_eager(stream);
+        driver.require_same_context(executable, Kind::Executable, driver.require_eager(stream));
         driver.executable(executable);
     }
     fn cuGraphLaunch(driver, executable: u64, stream: u64) {
         driver.forbid_in_capture();
         let stream = driver.require_eager(stream);
+        driver.require_same_context(executable, Kind::Executable, stream);
         let Executable { steps, order, user_objects } = driver.executable(executable);
         let enabled = steps.iter().filter(|step| step.is_enabled);
         let mut enabled = BTreeMap::from_iter(enabled.map(|step| (step.node, step.work.clone())));
-        let work = order.iter().filter_map(|node| enabled.remove(node)).collect();
+        let work = Vec::from_iter(order.iter().filter_map(|node| enabled.remove(node)));
         let objects = user_objects.clone();
+        work.iter().for_each(|work| driver.require_local(work, stream));
         let user_objects = driver.retain_user_objects(objects);
         let after = vec![driver.device.latest(executable)];
         driver.device.submit(stream, Job { work, is_held: true, is_graph: true, after, user_objects });

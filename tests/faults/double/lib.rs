@@ -1,12 +1,13 @@
 //! A stand-in for `libcuda.so` that keeps books and runs no kernels. It also stands in for what
 //! candle uses of cuBLAS, cuRAND and the CUDA runtime.
 //!
-//! It has one device, and only symbols that a driver for CUDA 12.4 has. It ends the process, with a
+//! It has two devices, and only symbols that a driver for CUDA 12.4 has. It ends the process, with a
 //! message, at:
 //!
 //! - a use or a release of something that has been released, also by work that was queued earlier;
 //! - a copy or a fill that runs past the end of its allocation;
 //! - a call that would spoil a capture;
+//! - memory, a module, a handle, an executable or an event record on a stream of another context;
 //! - any call from a host callback or a user object's destructor;
 //! - work that overtakes earlier work on the same memory, even if both only read;
 //! - a feature that its version lacks, or a function that it does not model.
@@ -63,6 +64,7 @@ mod graphs;
 mod libraries;
 mod memory;
 mod modules;
+mod nccl;
 mod objects;
 mod runtime;
 mod streams;
@@ -95,7 +97,9 @@ static DRIVER_DOUBLE: Controls = Controls {
             driver.struck.take()
         })
     },
+    run_out_of_memory: || with(|driver| driver.is_out_of_memory = true),
     finish: || with(Driver::finish),
+    in_flight: |device| with(|driver| driver.in_flight(device)),
     new_owner: || with(|driver| driver.objects.create(Kind::Owner)),
     release_owner: |owner| {
         with(|driver| {
@@ -126,7 +130,11 @@ struct Driver {
     is_failing: bool,
     objects: Objects,
     device: Device,
-    context: context::Context,
+    contexts: [context::Context; context::DEVICES],
+    /// The device of each context, and of all that has been made in one.
+    homes: BTreeMap<u64, usize>,
+    /// The next allocation of device memory fails.
+    is_out_of_memory: bool,
     modules: modules::Modules,
     handles: libraries::Handles,
     /// The name of each kernel that the program has registered, by the address of its host stub.

@@ -51,7 +51,7 @@ impl Driver {
     }
 
     /// Queues a kernel whose parameters are all 64 bits wide.
-    fn launch_own(&mut self, stream: u64, name: &CStr, grid: [u32; 3], words: &[u64]) {
+    pub(crate) fn launch_own(&mut self, stream: u64, name: &CStr, grid: [u32; 3], words: &[u64]) {
         let launch = Launch {
             function: self.modules.library_function(name, &vec![8; words.len()]),
             shape: Shape {
@@ -89,6 +89,7 @@ impl Driver {
         let [m, n, _, batch] = product.sizes;
         let grid = [m.div_ceil(TILE), n.div_ceil(TILE), batch];
         let stream = self.handle(handle, Kind::BlasHandle).stream;
+        self.require_same_context(handle, Kind::BlasHandle, self.resolve(stream));
         self.launch_own(stream, c"gemm", grid, &words);
     }
 
@@ -97,6 +98,7 @@ impl Driver {
         let state = self.handle(generator, Kind::Generator);
         let (stream, words) = (state.stream, [to, bytes, state.seed, state.drawn]);
         state.drawn += bytes;
+        self.require_same_context(generator, Kind::Generator, self.resolve(stream));
         self.launch_own(stream, c"draw", [1; 3], &words);
     }
 }
@@ -162,7 +164,10 @@ infallible_entry_points! {
     fn cublasGetPointerMode_v2(_, _: u64, mode: &mut u32) { *mode = 0 }
     fn cublasGetAtomicsMode(_, _: u64, mode: &mut u32) { *mode = 0 }
     fn cublasDestroy_v2(driver, handle: u64) {
-        driver.synchronize();
+        driver.objects.check(handle, Kind::BlasHandle);
+        // cuBLAS does not say which of the two it waits for.
+        driver.synchronize(driver.homes[&handle]);
+        driver.synchronize(driver.current_device());
         driver.objects.release(handle, Kind::BlasHandle);
     }
 

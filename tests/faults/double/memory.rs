@@ -1,6 +1,8 @@
 //! Allocations, copies and fills. Device memory has addresses but no contents, and reads as zeros
 //! unless a test says otherwise.
 
+use std::mem;
+
 use cuda_graph_sys::{CUDA_MEMCPY3D, CUpointer_attribute, CUresult};
 
 use crate::work::Work;
@@ -8,16 +10,19 @@ use crate::{Action, Driver, Kind, array};
 
 impl Driver {
     /// Null for no bytes.
-    fn allocate(&mut self, bytes: usize) -> u64 {
+    fn allocate(&mut self, bytes: usize) -> Result<u64, CUresult> {
         self.require_context();
         self.forbid_in_strict_capture();
         if bytes == 0 {
-            return 0;
+            return Ok(0);
         }
-        let address = self.objects.reserve();
+        if mem::take(&mut self.is_out_of_memory) {
+            return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        let address = self.create_in_context(Kind::DeviceMemory);
         self.objects.map(address, bytes);
         self.device.note(Action::Allocate { address, bytes }, None);
-        address
+        Ok(address)
     }
 
     /// Whether this is an eager copy with ordinary host memory, which the driver has done with when
@@ -28,7 +33,7 @@ impl Driver {
 }
 
 entry_points! {
-    fn cuMemAlloc_v2(driver, address: &mut u64, bytes: usize) { *address = driver.allocate(bytes) }
+    fn cuMemAlloc_v2(driver, address: &mut u64, bytes: usize) { *address = driver.allocate(bytes)? }
     // The real one may wait for the device, but does not promise to.
     fn cuMemFree_v2(driver, address: u64) {
         driver.forbid_in_strict_capture();
@@ -39,7 +44,7 @@ entry_points! {
             *address = driver.objects.reserve();
             driver.queue(stream, Work::Alloc { address: *address, bytes });
         } else {
-            *address = driver.allocate(bytes);
+            *address = driver.allocate(bytes)?;
         }
     }
     fn cuMemFreeAsync(driver, address: u64, stream: u64) {

@@ -11,6 +11,7 @@ use cuda_graph_sys::{
     CUstreamCaptureMode as Mode, CUstreamCaptureStatus as Status,
 };
 
+use crate::context::DEVICES;
 use crate::device::Job;
 use crate::work::{HostFunction, Shape, Work};
 use crate::{Driver, Kind, array};
@@ -20,7 +21,7 @@ pub(crate) const PER_THREAD_STREAM: u64 = 2;
 static NEXT_THREAD_STREAM: AtomicU64 = AtomicU64::new(PER_THREAD_STREAM + 1);
 
 thread_local! {
-    /// What [`PER_THREAD_STREAM`] stands for on this thread.
+    /// With the current device, this gives what [`PER_THREAD_STREAM`] stands for on this thread.
     static THREAD_STREAM: u64 = NEXT_THREAD_STREAM.fetch_add(1, Ordering::Relaxed);
     static MODE: Cell<Mode> = const { Cell::new(Mode::CU_STREAM_CAPTURE_MODE_GLOBAL) };
 }
@@ -63,12 +64,18 @@ impl Driver {
     }
 
     /// The key under which captures and the device know the stream that this thread means.
-    fn resolve(&self, stream: u64) -> u64 {
+    pub(crate) fn resolve(&self, stream: u64) -> u64 {
         if stream == PER_THREAD_STREAM {
-            return THREAD_STREAM.with(|own| *own);
+            return THREAD_STREAM.with(|own| own * DEVICES as u64) + self.current_device() as u64;
         }
         self.objects.check(stream, Kind::Stream);
         stream
+    }
+
+    /// The ordinal for a stream that has been resolved.
+    pub(crate) fn device_of(&self, stream: u64) -> usize {
+        let of_a_thread = stream as usize % DEVICES;
+        self.homes.get(&stream).copied().unwrap_or(of_a_thread)
     }
 
     pub(crate) fn capture_of(&self, stream: u64) -> Option<&Capture> {
@@ -92,6 +99,7 @@ impl Driver {
     /// Returns the node, if the work was recorded.
     pub(crate) fn queue(&mut self, stream: u64, work: Work) -> Option<u64> {
         let stream = self.resolve(stream);
+        self.require_local(&work, stream);
         let Some(capture) = self.captures.get(&stream) else {
             let job = Job {
                 is_held: matches!(work, Work::Kernel(_)),
@@ -148,6 +156,7 @@ entry_points! {
     fn cuEventRecord(driver, event: u64, stream: u64) {
         let stream = driver.require_eager(stream);
         driver.objects.check(event, Kind::Event);
+        driver.require_same_context(event, Kind::Event, stream);
         driver.device.record(event, stream);
     }
     fn cuEventQuery(driver, event: u64) {

@@ -6,7 +6,7 @@ use crate::device::raw::{self, Stream};
 use crate::intercept::process::{self, TABLE};
 use crate::intercept::recorder::{self, Handled};
 use crate::intercept::stop::Stop;
-use crate::intercept::{forward, gate, neighbours, random};
+use crate::intercept::{forward, frees, gate, neighbours, random};
 use crate::memory::pins::Resource;
 use crate::trace::{Distribution, Draw, Matrix, Product};
 
@@ -34,12 +34,12 @@ fn forward_on(stream: Option<Stream>, call: impl Fn() -> u32) -> Option<u32> {
 }
 
 macro_rules! handles {
-    ($($create:ident, $destroy:ident;)*) => {$(
+    ($($create:ident by $make_way:expr, $destroy:ident;)*) => {$(
         pub unsafe extern "C" fn $create(handle: *mut Raw) -> u32 {
             // This allocates, which a capture does not allow.
             // SAFETY: the caller's own call.
             let create = || unsafe { created(real::$create(handle), handle) };
-            recorder::paused(Stop::OtherStream, create).unwrap_or_else(|create| create())
+            $make_way(Stop::OtherStream, create).unwrap_or_else(|create| create())
         }
 
         pub unsafe extern "C" fn $destroy(handle: Raw) -> u32 {
@@ -48,6 +48,8 @@ macro_rules! handles {
                 // SAFETY: the caller's own call.
                 gate::before_new_captures(|_| unsafe { real::$destroy(handle) })
             }
+            // SAFETY: the caller still owns the handle.
+            let _entered = unsafe { frees::enter_context_of(handle.addr()) };
             // SAFETY: the caller's own call.
             unsafe { destroy(Resource::Library, handle, alone) }
         }
@@ -55,9 +57,9 @@ macro_rules! handles {
 }
 
 handles! {
-    cublasCreate_v2, cublasDestroy_v2;
+    cublasCreate_v2 by recorder::paused, cublasDestroy_v2;
     // candle makes one for each thread, at its first convolution, and destroys it with the thread.
-    cudnnCreate, cudnnDestroy;
+    cudnnCreate by recorder::outside_net, cudnnDestroy;
 }
 
 /// `product` lacks its scales, which have `scale_bytes` each.
