@@ -40,6 +40,14 @@ pub mod serving {}
 #[doc = include_str!("../docs/training.md")]
 pub mod training {}
 
+/// [candle#the-hooks]: crate::guide::candle#the-hooks
+/// [optimizer]: crate::guide::optimizer
+/// [tests/candle/flash.rs]: crate::guide#other-pages
+/// [tests/cudnn]: crate::guide#other-pages
+/// [tests/python_host]: crate::guide#other-pages
+#[doc = include_str!("../docs/hosts.md")]
+pub mod hosts {}
+
 /// [benchmarks]: crate::guide#other-pages
 /// [candle]: crate::guide::candle
 /// [candle#stepper]: crate::guide::candle#stepper

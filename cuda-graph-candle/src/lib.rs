@@ -20,7 +20,7 @@
 //! ```
 //!
 //! Start with [the guide](guide::candle). Others cover [the optimiser](guide::optimizer),
-//! [serving](guide::serving), [training](guide::training) and
+//! [serving](guide::serving), [training](guide::training), [Python and cuDNN](guide::hosts) and
 //! [generating text in one launch](guide::decode).
 //!
 //! # Scope

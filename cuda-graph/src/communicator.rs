@@ -30,8 +30,8 @@ pub struct Communicator {
 
 struct Movable(Comm);
 
-// SAFETY: NCCL lets any thread use or destroy a communicator, if no two do so at once. The rest of a
-// `Comm` is `Send`.
+// SAFETY: NCCL lets any thread use or destroy a communicator, if no two do so at once. The mutex
+// sees to that, and the candle adapter for the calls that it makes later. The rest of a `Comm` is `Send`.
 unsafe impl Send for Movable {}
 
 impl Communicator {

@@ -36,5 +36,8 @@ pub mod safety {}
 /// [examples/split_domain]: crate::guide#other-pages
 /// [examples/tensor_parallel]: crate::guide#other-pages
 #[cfg_attr(feature = "nccl", doc = include_str!("../docs/multi-gpu.md"))]
-#[cfg_attr(not(feature = "nccl"), doc = "\nSeveral GPUs. This page needs the `nccl` feature.")]
+#[cfg_attr(
+    not(feature = "nccl"),
+    doc = "\nSeveral GPUs. This page needs the `nccl` feature."
+)]
 pub mod multi_gpu {}

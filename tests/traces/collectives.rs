@@ -299,3 +299,48 @@ fn an_abort_is_not_held_back_behind_work_that_is_stuck() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_group_around_a_call_is_an_error() -> Result<()> {
+    isolated(|| {
+        let device = Device::new_cuda(0)?;
+        let (x, comm) = (input(0, 8, &device)?, Comm::new());
+        let mut graphed = Graphed::new(&device, |[x]| comm.all_reduce(x))?;
+        graphed.prepare([&x])?;
+        // SAFETY: the group ends below.
+        check(unsafe { ncclGroupStart() })?;
+        let error = graphed.run([&x]).err().context("it gave a stale output")?;
+        // SAFETY: the graph holds the call's memory.
+        check(unsafe { ncclGroupEnd() })?;
+        ensure!(error.to_string().contains("group"), "{error}");
+        drain();
+        graphed.run([&x])?;
+        ensure!(nccl_calls(&drain())? == ["ncclAllReduce"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_group_that_a_lost_trace_leaves_open_takes_no_later_calls() -> Result<()> {
+    isolated(|| {
+        let device = Device::new_cuda(0)?;
+        let (x, comm, mut calls) = (input(0, 8, &device)?, Comm::new(), 0);
+        let mut graphed = Graphed::new(&device, |[x]| {
+            calls += 1;
+            // SAFETY: the group ends below, unless the step fails.
+            check(unsafe { ncclGroupStart() })?;
+            // The third call is a trace that must not run, so it cannot read.
+            if calls == 3 {
+                read(x)?;
+            }
+            let y = comm.all_reduce(x)?;
+            // SAFETY: it has begun above.
+            check(unsafe { ncclGroupEnd() }).map(|()| y)
+        })?;
+        graphed.prepare([&x])?;
+        ensure!(nccl_calls(&drain())? == ["ncclAllReduce"; 3]);
+        drop(graphed);
+        ensure!(calls == 4, "no trace was lost");
+        Ok(())
+    })
+}

@@ -11,11 +11,11 @@ use super::capture::{Outcome, Step};
 use super::replay::{NotLaunched, Replay};
 use super::request::Request;
 use super::step::MAX_LOSSES;
-use crate::Result;
 use crate::intercept::stop::Stop;
-use crate::intercept::{hooks, recorder};
+use crate::intercept::{groups, hooks, recorder};
 use crate::options::{Key, Options};
 use crate::sync::lock;
+use crate::{Error, Result};
 
 fn allows_tracing(reason: &Fallback) -> bool {
     match reason {
@@ -40,7 +40,7 @@ impl Runner {
         }
         self.enter()?;
         self.latest_inputs = None;
-        let request = Request::new(inputs, options)?;
+        let (request, waiting) = (Request::new(inputs, options)?, groups::waiting());
         let outcome = match cache.call(&(key.clone(), request.signature()), &[]) {
             Call::Graph(slot) => self.run_as_graph(slot, &request, step),
             Call::Eager(Mode::Fallback(reason))
@@ -64,6 +64,12 @@ impl Runner {
             }
         };
         lock(&self.pieces).report_to(cache.report_mut());
+        // The outputs have been copied before NCCL has written them.
+        if outputs.is_ok() && groups::waiting() > waiting {
+            return Err(Error::NotRecordable {
+                reason: "its calls of NCCL are in a group that does not end in it",
+            });
+        }
         outputs
     }
 

@@ -1,4 +1,4 @@
-//! Makes NCCL's calls, and holds those of a step's group until it ends.
+//! Makes NCCL's calls.
 //!
 //! # Why ranks cannot deadlock over graphs
 //!
@@ -7,65 +7,19 @@
 //! one. They make the step's own call, between the graphs of the work around it, once in each call
 //! of the runner. All that the other ranks see is what eager code would show them.
 
-use std::cell::RefCell;
 use std::sync::Mutex;
-use std::{mem, ptr, thread};
+use std::{ptr, thread};
 
 use super::forward::{Raw, SUCCESS, real};
+use super::groups;
 use crate::sync::lock;
 use crate::trace::{Collective, Routine};
 
 pub(super) const INVALID_USAGE: u32 = 5;
 const IN_PROGRESS: u32 = 7;
 
-/// A group that has begun in a step. NCCL is not told of it yet, or it would take in the earlier
-/// calls of a trace that is launched in the meantime.
-#[derive(Default)]
-struct Group {
-    depth: usize,
-    calls: Vec<Collective>,
-}
-
-thread_local! {
-    static GROUP: RefCell<Group> = RefCell::default();
-}
-
 /// The communicators that were aborted while a trace had their calls.
 static ABORTED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-
-/// `None` on a thread that is exiting.
-fn with_group<R>(work: impl FnOnce(&mut Group) -> Option<R>) -> Option<R> {
-    GROUP.try_with(|group| work(&mut group.borrow_mut())).ok()?
-}
-
-pub(super) fn is_group_open() -> bool {
-    with_group(|group| Some(group.depth > 0)).unwrap_or(false)
-}
-
-/// Returns false if NCCL has to keep the group itself.
-pub(super) fn begin_group() -> bool {
-    with_group(|group| {
-        group.depth += 1;
-        Some(())
-    })
-    .is_some()
-}
-
-/// Returns false if no group is open.
-pub(super) fn join_group(call: Collective) -> bool {
-    with_group(|group| (group.depth > 0).then(|| group.calls.push(call))).is_some()
-}
-
-/// The calls that are due now, if a group was open.
-pub(super) fn end_group() -> Option<Vec<Collective>> {
-    with_group(|group| {
-        group.depth = group.depth.checked_sub(1)?;
-        Some(match group.depth {
-            0 => mem::take(&mut group.calls),
-            _ => Vec::new(),
-        })
-    })
-}
 
 /// Says whether recorded calls on `communicator` have to fail. A new one may get the same handle.
 pub(super) fn set_aborted(communicator: usize, is_aborted: bool) {
@@ -80,6 +34,24 @@ pub(super) fn set_aborted(communicator: usize, is_aborted: bool) {
 ///
 /// Their memory must stay valid until they have run, and their communicators be alive or aborted.
 pub(super) unsafe fn issue(calls: &[Collective]) -> u32 {
+    // SAFETY: by the caller's contract.
+    groups::claiming(calls, || unsafe { issue_claimed(calls) })
+}
+
+/// Passes on a call from outside any step, which a non-blocking communicator need not have launched.
+///
+/// # Safety
+///
+/// That of the call's routine.
+pub(super) unsafe fn forward(call: Collective) -> u32 {
+    // SAFETY: by the caller's contract.
+    groups::claiming(&[call], || unsafe { make(&call) })
+}
+
+/// # Safety
+///
+/// That of [`issue`], and no other thread may be using the communicators.
+unsafe fn issue_claimed(calls: &[Collective]) -> u32 {
     if (calls.iter()).any(|call| lock(&ABORTED).contains(&call.communicator)) {
         return INVALID_USAGE;
     }
@@ -127,7 +99,7 @@ unsafe fn await_launch(communicator: usize) -> u32 {
 /// # Safety
 ///
 /// That of the call's routine.
-pub(super) unsafe fn make(call: &Collective) -> u32 {
+unsafe fn make(call: &Collective) -> u32 {
     let Collective {
         from,
         to,

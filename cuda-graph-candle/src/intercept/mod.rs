@@ -16,6 +16,7 @@ mod collectives;
 pub(crate) mod forward;
 mod frees;
 mod gate;
+pub(crate) mod groups;
 pub mod hooks;
 mod modules;
 pub(crate) mod neighbours;

@@ -13,7 +13,7 @@ use super::piece::Piece;
 use super::process::TABLE;
 use super::stop::Stop;
 use super::tracer::{Halt, Purpose, Tools, Tracer, zero_survivors};
-use super::{collectives, forward, random};
+use super::{forward, groups, random};
 use crate::device::blas::Settings;
 use crate::device::raw::{self, InContext, Stream};
 use crate::memory::arena::Block;
@@ -66,6 +66,7 @@ struct State {
     ran: Ran,
     lost: Option<Error>,
     has_run: bool,
+    groups: groups::Mark,
     step: Arc<Listed>,
 }
 
@@ -308,15 +309,17 @@ pub(super) fn draw(draw: Draw) -> Handled {
     })
 }
 
-/// Returns whether the calls have been recorded. If not, they count as work that has been launched.
+/// Returns whether the calls have been recorded.
 pub(super) fn communicate(calls: &[Collective]) -> bool {
     let record = |open: &mut Open<'_>| {
-        let is_recorded =
-            open.is_in_context && open.tracer.communicate(calls, open.step, open.pending)?;
-        open.tracer.launched += usize::from(!is_recorded);
-        Ok(is_recorded)
+        Ok(open.is_in_context && open.tracer.communicate(calls, open.step, open.pending)?)
     };
     with(|state| state.trace(record)).flatten() == Some(true)
+}
+
+/// Notes work that is launched in a pause, so that the step is not called a second time.
+pub(super) fn count_direct_work() {
+    with(|state| state.tracer.as_mut().map(|tracer| tracer.launched += 1));
 }
 
 /// Adds an op that is no work.
@@ -476,6 +479,7 @@ impl Recorder {
             ran: Ran::default(),
             lost: None,
             has_run: false,
+            groups: groups::Mark::now(),
             step: Arc::new(Listed::new(step)),
         })));
         IS_ACTIVE.set(true);
@@ -506,7 +510,7 @@ impl State {
                 purpose if is_shared || purpose == Purpose::Pieces => {
                     Ok(open.tracer.launch(open.pending).map(|()| None)?)
                 }
-                _ if collectives::is_group_open() => Err(Halt::Stop(Stop::Collective)),
+                _ if groups::holds_any() => Err(Halt::Stop(Stop::Collective)),
                 _ => {
                     open.pending.is_held_back = true;
                     Ok(Some(open.tracer.end_piece(open.pending)?))
@@ -515,10 +519,13 @@ impl State {
         });
         self.ran.pause = self.ran.pause.or(is_shared.then_some(Stop::Shared));
         match (self.lost.take(), piece.flatten(), self.tracer.take()) {
-            (Some(error), ..) => Ending::Lost {
-                error,
-                has_run: self.has_run,
-            },
+            (Some(error), ..) => {
+                self.groups.restore();
+                Ending::Lost {
+                    error,
+                    has_run: self.has_run,
+                }
+            }
             (None, Some(piece), Some(tracer)) => {
                 Ending::Held(Box::new(piece), tracer.watch, self.step.clone())
             }

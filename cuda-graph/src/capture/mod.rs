@@ -98,7 +98,7 @@ impl Capture {
     ///
     /// - All that it uses must stay valid until those graphs, their executables and their launches
     ///   are gone. That is seen to for buffers that this thread opens, with `read` or `write`,
-    ///   during the capture, for a `Communicator` that it uses, and for what the work both allocates
+    ///   during the capture, for a `Communicator` that it locks in it, and for what the work both allocates
     ///   and frees. For the rest, such as cudarc slices, modules and library handles, it is enough to
     ///   hand them to [`Segment::keep`] or [`Builder::keep`]. Ordering their other users is up to you.
     /// - It must write only to those of this crate's buffers that it opened with `write`. Those

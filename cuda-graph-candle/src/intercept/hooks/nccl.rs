@@ -7,8 +7,8 @@ use super::{Raw, SUCCESS, await_inputs, destroy, real};
 use crate::device::raw::{self, InContext};
 use crate::intercept::collectives::{self, INVALID_USAGE};
 use crate::intercept::process::{self, TABLE};
-use crate::intercept::recorder;
 use crate::intercept::stop::Stop;
+use crate::intercept::{groups, recorder};
 use crate::memory::pins::Resource;
 use crate::trace::{Collective, Routine};
 
@@ -17,40 +17,40 @@ use crate::trace::{Collective, Routine};
 const ABORT_PATIENCE: Duration = Duration::from_secs(10);
 
 unsafe fn call(call: Collective) -> u32 {
-    match collectives::join_group(call) {
+    collectives::set_aborted(call.communicator, false);
+    let communicator = Resource::Communicator(call.communicator);
+    if recorder::is_active() && !TABLE.contains(communicator) {
+        TABLE.insert(communicator, 0, raw::current_context(), None);
+    }
+    match groups::hold(call) {
         true => SUCCESS,
         // SAFETY: the caller's own call.
-        false => unsafe { submit(&[call]) },
+        false => unsafe { submit(&[call]) }.unwrap_or(INVALID_USAGE),
     }
 }
 
-/// Records calls that take effect together, or else makes them behind the step's work so far.
-unsafe fn submit(calls: &[Collective]) -> u32 {
-    for call in calls {
-        collectives::set_aborted(call.communicator, false);
-        let communicator = Resource::Communicator(call.communicator);
-        if recorder::is_active() && !TABLE.contains(communicator) {
-            TABLE.insert(communicator, 0, raw::current_context(), None);
-        }
-    }
+/// Records calls that take effect together, or else makes them behind the step's work so far. `None`
+/// if the step is lost.
+unsafe fn submit(calls: &[Collective]) -> Option<u32> {
     let addresses = || calls.iter().flat_map(|call| [call.from, call.to]);
     if !await_inputs(&|visit| addresses().for_each(visit)) {
-        return INVALID_USAGE;
+        return Some(INVALID_USAGE);
     }
     if recorder::communicate(calls) {
-        return SUCCESS;
+        return Some(SUCCESS);
     }
     let make = || {
         process::catch_up();
+        recorder::count_direct_work();
         // SAFETY: the caller's own calls.
         unsafe {
             match calls {
-                [only] if !recorder::is_active() => collectives::make(only),
+                [only] if !recorder::is_active() => collectives::forward(*only),
                 _ => collectives::issue(calls),
             }
         }
     };
-    recorder::paused(Stop::Collective, make).unwrap_or(INVALID_USAGE)
+    recorder::paused(Stop::Collective, make).ok()
 }
 
 macro_rules! routines {
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn ncclBcast(
 }
 
 pub unsafe extern "C" fn ncclGroupStart() -> u32 {
-    match (recorder::is_active() || collectives::is_group_open()) && collectives::begin_group() {
+    match groups::begin(recorder::is_active()) {
         true => SUCCESS,
         // SAFETY: the caller's own call.
         false => unsafe { real::ncclGroupStart() },
@@ -104,21 +104,35 @@ pub unsafe extern "C" fn ncclGroupStart() -> u32 {
 pub unsafe extern "C" fn ncclGroupEnd() -> u32 {
     // SAFETY: the caller's own call.
     let end = || unsafe { real::ncclGroupEnd() };
-    match collectives::end_group() {
+    match groups::end_held() {
         Some(calls) if calls.is_empty() => SUCCESS,
+        // cudarc panics if a group fails to end, and a lost step's runner reports the loss itself.
         // SAFETY: the caller's own calls.
-        Some(calls) => unsafe { submit(&calls) },
-        None => recorder::paused(Stop::Collective, end).unwrap_or_else(|end| end()),
+        Some(calls) => unsafe { submit(&calls) }.unwrap_or(SUCCESS),
+        None => {
+            let status = recorder::paused(Stop::Collective, end).unwrap_or_else(|end| end());
+            groups::end_forwarded();
+            status
+        }
+    }
+}
+
+/// Makes a group fail that still holds calls on a communicator which is going.
+fn disown(communicator: Raw) {
+    if groups::holds_calls_on(communicator.addr()) {
+        collectives::set_aborted(communicator.addr(), true);
     }
 }
 
 pub unsafe extern "C" fn ncclCommDestroy(communicator: Raw) -> u32 {
+    disown(communicator);
     // SAFETY: the caller's own call.
     unsafe { destroy(Resource::Communicator, communicator, real::ncclCommDestroy) }
 }
 
 /// cudarc drops a communicator in this way, which would cut short what a runner has in flight.
 pub unsafe extern "C" fn ncclCommAbort(communicator: Raw) -> u32 {
+    disown(communicator);
     let resource = Resource::Communicator(communicator.addr());
     let is_stuck = !recorder::is_active() && TABLE.context_of(resource).is_some_and(stays_busy);
     // SAFETY: the caller's own call. After the first, no recorded call reaches NCCL.
