@@ -41,7 +41,7 @@ static CONTEXTS: LazyLock<Mutex<Vec<Weak<Context>>>> = LazyLock::new(Mutex::defa
 pub(crate) struct Context {
     cudarc: Deferred<Arc<CudaContext>>,
     /// Lets one launch at a time claim buffers, so that two cannot keep taking them from each other.
-    pub(crate) turnstile: Mutex<()>,
+    pub(crate) claim_lock: Mutex<()>,
     allocations: OnceLock<Deferred<PrivateStream>>,
     frees: OnceLock<Deferred<PrivateStream>>,
     builtins: OnceLock<Builtins>,
@@ -53,7 +53,7 @@ impl Context {
         let id = ContextId::of(cudarc);
         let make = || Self {
             cudarc: Deferred::new(cudarc.clone()),
-            turnstile: Mutex::default(),
+            claim_lock: Mutex::default(),
             allocations: OnceLock::new(),
             frees: OnceLock::new(),
             builtins: OnceLock::new(),

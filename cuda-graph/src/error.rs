@@ -203,7 +203,7 @@ impl DriverError {
     }
 }
 
-/// The one driver call outside `driver/`, whose errors are made of it.
+/// The only driver call outside `driver/`. It is here because that layer's errors need the text.
 #[allow(unsafe_code)]
 fn error_text(status: CUresult) -> Option<String> {
     let (driver, mut text) = (Driver::get().ok()?, std::ptr::null());

@@ -23,6 +23,12 @@ impl SharedGraph {
         self.0.lock()
     }
 
+    /// Copies the driver graph. `clone` only shares it.
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        let clone = self.with(|graph| graph.try_clone())?;
+        Ok(Self::new(Deferred::new(clone)))
+    }
+
     pub(crate) fn with<R, E: From<crate::Error>>(
         &self,
         use_graph: impl FnOnce(GraphRef<'_>) -> Result<R, E>,
@@ -40,7 +46,7 @@ pub(crate) struct Recording {
     pub(crate) graph: SharedGraph,
     pub(crate) context: Arc<Context>,
     pub(crate) audit: Audit,
-    spent: AtomicBool,
+    is_reserved: AtomicBool,
     is_locked: AtomicBool,
     clusters: OnceLock<Option<Clusters>>,
     outline: OnceLock<Outline>,
@@ -66,7 +72,7 @@ impl Recording {
             graph,
             context,
             audit,
-            spent: AtomicBool::new(false),
+            is_reserved: AtomicBool::new(false),
             is_locked: AtomicBool::new(false),
             clusters: OnceLock::new(),
             outline: OnceLock::new(),
@@ -109,16 +115,16 @@ impl Recording {
         self.is_locked.load(Ordering::Relaxed)
     }
 
-    /// Takes the one use that a graph has if the driver cannot copy it.
-    pub(crate) fn spend(&self) -> Result<()> {
-        if self.spent.swap(true, Ordering::AcqRel) {
+    /// Reserves a graph that the driver cannot copy, and that so serves one executable only.
+    pub(crate) fn reserve(&self) -> Result<()> {
+        if self.is_reserved.swap(true, Ordering::AcqRel) {
             return Err(unnamed(Problem::SingleUse));
         }
         Ok(())
     }
 
-    /// Gives the use back, after the driver has refused it.
-    pub(crate) fn refund(&self) {
-        self.spent.store(false, Ordering::Release);
+    /// Makes the graph available again, after the driver has refused it.
+    pub(crate) fn cancel_reservation(&self) {
+        self.is_reserved.store(false, Ordering::Release);
     }
 }

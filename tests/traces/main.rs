@@ -4,10 +4,10 @@
 
 cuda_graph_candle::install_hooks!();
 
+mod collectives;
 #[path = "../faults/double/controls.rs"]
 #[allow(dead_code, reason = "the fault tests use the rest")]
 mod controls;
-mod collectives;
 mod devices;
 mod double;
 mod evaluator;

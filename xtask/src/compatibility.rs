@@ -55,7 +55,7 @@ fn unpack(workspace: &Workspace) -> Result<PathBuf> {
 
     let mut manifest = sh.read_file(dir.join("Cargo.toml"))?;
     manifest = replace(&manifest, "    \"xtask\",\n", "")?;
-    for library in workspace.packages.iter().filter(|p| p.publish.is_none()) {
+    for library in workspace.libraries() {
         let name = library.name.as_str();
         // A library that is newer than the release has nothing to keep.
         if !dir.join(name).exists() {

@@ -10,7 +10,7 @@ use crate::workspace::{self, Workspace};
 
 const HOOKS: &str = "cuda-graph-candle/src/intercept/exports.rs";
 const UNHOOKED: &str = "xtask/imports.txt";
-/// NVRTC is left out, since it never reaches the device.
+/// The prefixes of CUDA's functions. NVRTC is left out, since it never reaches the device.
 const LIBRARIES: [&str; 5] = ["cu", "cuda", "cublas", "curand", "cudnn"];
 
 pub fn check(workspace: &Workspace, toolkit: &Toolkit) -> Result<()> {

@@ -17,7 +17,7 @@ const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 /// Builds and runs the README's examples in a new crate, with candle's `cuda` given a `toolkit`.
 pub fn run(workspace: &Workspace, toolkit: Option<&Toolkit>) -> Result<()> {
     let sh = &workspace.sh;
-    let libraries = Vec::from_iter(workspace.packages.iter().filter(|p| p.publish.is_none()));
+    let libraries = Vec::from_iter(workspace.libraries());
     let outside = tempfile::tempdir()?;
     let dir = outside.path();
 

@@ -47,6 +47,11 @@ impl Workspace {
         inherited.fold(cmd!(self.sh, "{cargo} {subcommand}"), Cmd::env_remove)
     }
 
+    /// The packages that are published.
+    pub fn libraries(&self) -> impl Iterator<Item = &Package> {
+        self.packages.iter().filter(|p| p.publish.is_none())
+    }
+
     /// The short hash of `HEAD`, marked if the working tree differs from it.
     pub fn commit(&self) -> String {
         let git = |args: &[&str]| cmd!(self.sh, "git {args...}").ignore_stderr().read();

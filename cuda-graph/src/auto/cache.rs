@@ -283,7 +283,8 @@ impl<K: Hash + Eq + Clone, S> Slot<'_, K, S> {
         Ok(self.cache.count(self.mode.clone()))
     }
 
-    /// An error of the profile is kept for its end. Here it would cost the caller its graph.
+    /// If the launch cannot be timed, it runs untimed and `finish_profile` returns the error.
+    /// Returning it here would make the caller fall back and drop its graph.
     #[cold]
     fn launch_timed(&mut self) -> Result<()> {
         let executable = self.executable()?;

@@ -15,7 +15,7 @@ use cudarc::driver::CudaStream;
 
 use crate::driver::ContextId;
 use crate::graph::Home;
-use crate::memory::declared::{self, Membership};
+use crate::memory::declared::{self, StreamMode};
 use crate::own::Activity;
 use crate::{Access, BoxError, CaptureError, Error, Graph, Result};
 
@@ -94,7 +94,7 @@ impl<K: Hash + Eq + Clone> AutoGraph<K> {
         mut work: impl FnMut(&Arc<CudaStream>) -> Result<(), BoxError>,
     ) -> Result<Mode> {
         Activity::allow_driver()?;
-        let (stream, lane) = (self.home.stream(), self.home.lane().here());
+        let (stream, lane) = (self.home.stream(), self.home.lane().for_this_thread());
         let mut allocations = tracked.iter().map(Access::allocation);
         if allocations
             .any(|memory| memory.is_none_or(|m| m.context != ContextId::of(stream.context())))
@@ -102,7 +102,7 @@ impl<K: Hash + Eq + Clone> AutoGraph<K> {
             return Err(Error::ForeignContext);
         }
         lane.context().bind()?;
-        let mode = if declared::enrol(&lane, tracked)? == Membership::Recorded {
+        let mode = if declared::declare_if_captured(&lane, tracked)? == StreamMode::Recorded {
             self.cache.count(Mode::Inlined)
         } else {
             match self.cache.call(key, tracked) {

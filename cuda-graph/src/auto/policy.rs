@@ -12,8 +12,9 @@ use super::recency::{Place, Recency};
 
 /// After this many failures in a row, a key runs eagerly.
 pub(super) const MAX_ATTEMPTS: u32 = 3;
-/// The eager calls before the first retry. Each failed one doubles them, so many times at most.
-const FIRST_PAUSE: u32 = 8;
+/// How many calls run eagerly before the first retry. Each failed retry doubles that number, at
+/// most [`MAX_DOUBLINGS`] times.
+const FIRST_RETRY_DELAY: u32 = 8;
 const MAX_DOUBLINGS: u32 = 7;
 /// The most buffer sets that one key keeps a graph for.
 pub(super) const MAX_SETS: usize = 4;
@@ -50,7 +51,7 @@ struct Failures {
     in_a_row: u32,
     given_up: Option<Fallback>,
     /// The eager calls that are left before a retry, if there will be one.
-    pause: Option<u32>,
+    retry_in: Option<u32>,
 }
 
 struct Cached<B, G> {
@@ -94,9 +95,9 @@ impl<K: Hash + Eq + Clone, B: PartialEq, G> Policy<K, B, G> {
         self.keys.touch(key);
         let known = &mut self.keys[key];
         if let Some(reason) = &known.failures.given_up
-            && known.failures.pause != Some(0)
+            && known.failures.retry_in != Some(0)
         {
-            known.failures.pause = known.failures.pause.map(|calls| calls - 1);
+            known.failures.retry_in = known.failures.retry_in.map(|calls| calls - 1);
             return Decision::GivenUp(reason.clone());
         }
 
@@ -124,7 +125,7 @@ impl<K: Hash + Eq + Clone, B: PartialEq, G> Policy<K, B, G> {
     }
 
     fn remember(&mut self, key: &K, buffers: B) {
-        // Few keys have graphs, so few are passed over.
+        // Forget the oldest keys that have no graph. Few keys have one, so the loop is short.
         while self.keys.len() >= self.capacity.saturating_mul(KEYS_PER_GRAPH)
             && let Some(oldest) = self.keys.oldest()
         {
@@ -203,7 +204,8 @@ impl<K: Hash + Eq + Clone, B: PartialEq, G> Policy<K, B, G> {
         cached
     }
 
-    /// A replay does not count, or a buffer set that never captures would be tried for ever.
+    /// Resets the key's failures. A replay must not do that, or a buffer set that never captures
+    /// would be tried for ever.
     pub(super) fn capture_succeeded(&mut self, ticket: Ticket) {
         self.keys[ticket.key].failures = Failures::default();
     }
@@ -217,7 +219,8 @@ impl<K: Hash + Eq + Clone, B: PartialEq, G> Policy<K, B, G> {
             .in_a_row
             .saturating_sub(MAX_ATTEMPTS)
             .min(MAX_DOUBLINGS);
-        failures.pause = (self.retries && !is_unsuitable).then_some(FIRST_PAUSE << doublings);
+        failures.retry_in =
+            (self.retries && !is_unsuitable).then_some(FIRST_RETRY_DELAY << doublings);
         failures.given_up = gives_up.then(|| reason.clone());
         // A graph that was only going to be updated is still good for its own buffers.
         if let Some(suspect) = ticket.graph.filter(|_| ticket.is_current) {

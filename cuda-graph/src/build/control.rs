@@ -21,8 +21,9 @@ macro_rules! flags {
 
 flags!(u8, i32, u32);
 
-/// Past this many branches, each after as many nodes, an edge for every pair would be quadratic.
-const MAX_MESH: usize = 16;
+/// When more than this many branches follow more than this many nodes, the later branches start
+/// from one empty node. An edge for every pair would be quadratic.
+const MAX_DIRECT_BRANCHES: usize = 16;
 
 /// The branches of a [`fork`](Builder::fork).
 #[derive(Debug)]
@@ -45,7 +46,8 @@ impl Fork<'_> {
             return self.builder.atomically(build);
         }
         self.builder.frontier.clone_from(&self.start);
-        let needs_join = self.branches >= MAX_MESH && self.start.len() > MAX_MESH;
+        let needs_join =
+            self.branches >= MAX_DIRECT_BRANCHES && self.start.len() > MAX_DIRECT_BRANCHES;
         let first = self.builder.description.nodes.len();
         let result = self.builder.atomically(|g| {
             if needs_join {

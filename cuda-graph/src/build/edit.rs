@@ -126,7 +126,7 @@ impl Builder {
         edges.iter().map(resolve).collect()
     }
 
-    /// Says whether that was a change.
+    /// Adds or removes an edge, and returns whether that changed anything.
     fn set_edge(&mut self, from: usize, to: usize, present: bool) -> bool {
         let after = &mut self.description.nodes[to].after;
         match (after.binary_search(&from), present) {

@@ -67,7 +67,7 @@ impl Clock {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Setter {
     pub(crate) condition: u64,
-    /// Zero leaves the value to a kernel of the user's.
+    /// The address of the flag. Zero leaves the condition to a kernel of the user's.
     pub(crate) flag: u64,
     pub(crate) flag_is_byte: bool,
     /// The flag selects a case, so it is not reduced to 0 or 1.

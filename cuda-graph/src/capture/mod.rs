@@ -56,7 +56,7 @@ impl Builder {
         // SAFETY: by the caller's contract.
         let capture = unsafe { Capture::begin(self.stream()) }?;
         match (record(self.stream()), capture.end()) {
-            // That some of the work has run matters more than why the closure failed.
+            // Stray work has already run, which matters more than the closure's own error.
             (_, Err(stray @ Error::Capture(CaptureError::StrayWork))) => Err(stray),
             (Err(error), _) => Err(error.into()),
             (Ok(()), segment) => self.add_labelled(label, segment?),
@@ -118,7 +118,7 @@ impl Capture {
         if raw.is_legacy() {
             return Err(CaptureError::LegacyStream.into());
         }
-        // An error that cudarc parked earlier would otherwise be blamed on the capture.
+        // cudarc stores errors that it cannot return. An old one must not be blamed on the capture.
         stream.context().check_err()?;
         let reclaim = ReclaimOnDrop;
         let (lane, pause) = (Lane::of(stream), own::pause());
@@ -157,7 +157,7 @@ impl Capture {
     pub fn is_open_on(stream: &Arc<CudaStream>) -> Result<bool> {
         Activity::allow_driver()?;
         Lane::of(stream).context().bind()?;
-        StreamRef::of(stream).is_recording()
+        StreamRef::of(stream).is_capturing()
     }
 
     /// Has `give_way` called before this thread is refused something for being in the capture: a
@@ -184,10 +184,11 @@ impl Capture {
             .as_mut()
             .expect("only `end` and `drop` close a capture");
         let context = open.lane.context().clone();
-        let segment = (open.end_recording())
+        let segment = (open.end_driver_capture())
             .and_then(|graph| Segment::audited(graph, declared::so_far()?, context));
         open.id = None;
-        // After an error too, since nothing would order work that ran before the drop.
+        // Resume even after an error. Otherwise work that is put on the stream before the drop
+        // would run, with nothing to order it.
         let raw = StreamRef::of(&open.stream);
         let resumed = raw.begin_capture();
         let segment = match segment {
@@ -225,7 +226,7 @@ impl Capture {
 
 impl Open {
     /// Ends the driver's capture, and explains a failure.
-    fn end_recording(&self) -> Result<Deferred<RawGraph>> {
+    fn end_driver_capture(&self) -> Result<Deferred<RawGraph>> {
         let raw = StreamRef::of(&self.stream);
         let bound = self.lane.context().bind();
         let is_still_ours = raw.capture_id().map(|id| id.is_some() && id == self.id);
@@ -248,10 +249,10 @@ impl Open {
     }
 
     fn close(self) -> Result<(Deferred<RawGraph>, declared::Uses)> {
-        let ended = self.end_recording();
+        let ended = self.end_driver_capture();
         self.lane.capture_ended();
         let declared = declared::finish();
-        // Taking this also keeps it from surfacing in some later, unrelated call.
+        // Taking cudarc's stored error also keeps it out of some later, unrelated call.
         let hidden = self.stream.context().check_err().map_err(Error::from);
         if matches!(declared, Err(Error::Capture(CaptureError::StrayWork))) {
             return Err(CaptureError::StrayWork.into());

@@ -24,7 +24,7 @@ impl Description {
                 .is_some_and(|recording| recording.is_locked())
     }
 
-    /// Checks that `op` may take the place of the node at `site`. Errors are left unnamed.
+    /// Checks that `op` may replace the node at `site`. The caller adds the node's name to errors.
     pub(crate) fn admit_replacement(&self, site: Site, op: &Op) -> Result<()> {
         if self.kind(site)? != op.kind() {
             return Err(Error::ForeignNode);
@@ -56,7 +56,8 @@ impl Description {
         }
     }
 
-    /// Puts `op` at `site`, and `child`'s operations inside it. Errors are left unnamed.
+    /// Puts `op` at `site`, and `child`'s operations inside it. The caller adds the node's name to
+    /// errors.
     pub(crate) fn replace(&mut self, site: Site, op: Arc<Op>, child: Option<&Self>) -> Result<()> {
         self.admit_replacement(site, &op)?;
         if site.part.is_some() && self.nodes[site.index].op.is_single_use() {

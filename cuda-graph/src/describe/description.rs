@@ -98,7 +98,7 @@ impl Description {
         self.site_from(0, id)
     }
 
-    /// The same, but quicker for a node that is at `hint` or shortly after it.
+    /// Like [`site`](Self::site), but quicker for a node that is at `hint` or shortly after it.
     pub(crate) fn site_from(&self, hint: usize, id: NodeId) -> Result<Site> {
         let is_at = |index: &usize| (self.nodes.get(*index)).is_some_and(|n| n.serial == id.serial);
         let search = || {
@@ -218,6 +218,16 @@ impl Description {
         let holders = ops().filter(|op| matches!(op.kind(), Kind::Segment | Kind::Child));
         let all = holders.flat_map(|op| &op.owners).chain(&self.owners);
         has_segment.then_some(all).into_iter().flatten()
+    }
+
+    /// The op of every node, and those that have replaced captured nodes.
+    pub(crate) fn ops(&self) -> impl Iterator<Item = &Arc<Op>> {
+        self.nodes.iter().flat_map(NodeData::ops)
+    }
+
+    /// The first segment that the driver cannot copy.
+    pub(crate) fn first_single_use(&self) -> Option<usize> {
+        self.nodes.iter().position(|node| node.op.is_single_use())
     }
 
     /// The first allocation that the driver makes and that no node frees.

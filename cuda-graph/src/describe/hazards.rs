@@ -20,7 +20,7 @@ pub(crate) fn check_accesses(
     description: &Description,
     schedule: &Schedule,
 ) -> Result<Option<usize>> {
-    let mut ops = description.nodes.iter().flat_map(|node| node.ops());
+    let mut ops = description.ops();
     if schedule.is_sequential && !ops.any(|op| op.accesses.iter().any(Access::is_temporary)) {
         return Ok(None);
     }
@@ -29,8 +29,9 @@ pub(crate) fn check_accesses(
     Ok(Checker::of(description, precedence, |index| is_contested[index])?.borrower)
 }
 
-/// For each node, whether its bytes lie among others' in its stretch, with a write to some. The
-/// rest cannot race, and sorting them out is far cheaper than indexing them.
+/// For each node, whether it may race: it has an access in a run of overlapping accesses, all in
+/// one stretch, of which at least one writes. Ruling the other nodes out by a sort is far cheaper
+/// than indexing them.
 fn contested(description: &Description, precedence: &Precedence) -> Vec<bool> {
     let mut spans = Vec::with_capacity(description.nodes.len());
     for (index, node) in description.nodes.iter().enumerate() {
@@ -72,13 +73,15 @@ struct Life {
     free: Option<usize>,
 }
 
-/// The accesses of one description, which are free of races. After an error it is of no more use.
+/// Holds the accesses of one description, which are free of races, and checks new ones against
+/// them. It must not be used again after an error.
 pub(crate) struct Checker {
     precedence: Precedence,
     touches: Touches,
     /// By the scope that allocates it, since a child that is added twice has the same serials.
     lives: FxHashMap<(Scope, u64), Life>,
     own_temporaries: FxHashSet<u64>,
+    /// The first node that uses another graph's temporary.
     borrower: Option<usize>,
 }
 
@@ -136,7 +139,9 @@ impl Checker {
                 self.own_temporaries.insert(key().1);
             }
             Kind::Free => match self.lives.get_mut(&key()) {
-                Some(life) if life.free.is_none() && self.precedence.holds(life.alloc, index) => {
+                Some(life)
+                    if life.free.is_none() && self.precedence.precedes(life.alloc, index) =>
+                {
                     life.free = Some(index);
                 }
                 _ => return Err(dead_temporary(description, index)),
@@ -182,11 +187,11 @@ impl Checker {
                 continue;
             };
             let is_unordered = |step| self.precedence.are_unordered(step, touch.step);
-            if let Some(rival) = self.touches.find_rival(&touch, is_unordered) {
+            if let Some(racing) = self.touches.find_race(&touch, is_unordered) {
                 let name = |step| description.name(self.precedence.node(step));
                 return Err(Error::Hazard {
-                    first: name(rival.min(touch.step)),
-                    second: name(rival.max(touch.step)),
+                    first: name(racing.min(touch.step)),
+                    second: name(racing.max(touch.step)),
                 });
             }
             self.touches.insert(&touch);
@@ -204,11 +209,11 @@ impl Checker {
     }
 
     fn check_lives(&mut self, description: &Description, index: usize, op: &Op) -> Result<()> {
-        let holds = |earlier, later| self.precedence.holds(earlier, later);
+        let precedes = |earlier, later| self.precedence.precedes(earlier, later);
         for access in uses(op).iter().filter(|access| access.is_temporary()) {
             match self.life(description, index, access) {
                 Some(Life { alloc, free })
-                    if holds(alloc, index) && free.is_none_or(|free| holds(index, free)) => {}
+                    if precedes(alloc, index) && free.is_none_or(|free| precedes(index, free)) => {}
                 None if !self.own_temporaries.contains(&access.serial())
                     && access.has_alloc_node() =>
                 {
@@ -221,7 +226,7 @@ impl Checker {
     }
 }
 
-/// An allocation or a free only bounds a life.
+/// The accesses that can race. An allocation or a free only starts or ends a temporary's life.
 fn uses(op: &Op) -> &[Access] {
     match op.kind() {
         Kind::Alloc | Kind::Free => &[],
@@ -229,7 +234,7 @@ fn uses(op: &Op) -> &[Access] {
     }
 }
 
-/// Lets tests measure a check in moves, where a clock would make them flaky.
+/// Counts one move of a search. Tests measure a check by that count, since a clock would be flaky.
 #[inline]
 fn count_work() {
     #[cfg(test)]

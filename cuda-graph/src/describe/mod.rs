@@ -12,5 +12,5 @@ mod tests;
 
 pub(crate) use self::description::{Description, MAX_NODES, Scope, Site};
 pub(crate) use self::hazards::{Checker, check_accesses};
-pub(crate) use self::op::{Control, Function, KernelCall, Late, Op, Work};
+pub(crate) use self::op::{Control, Function, KernelCall, LateArgument, Op, Work};
 pub(crate) use self::schedule::Schedule;

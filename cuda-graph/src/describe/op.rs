@@ -75,11 +75,11 @@ pub(crate) struct KernelCall {
     /// Back to back, with the sizes that the function declares.
     pub(crate) arguments: Vec<u8>,
     /// The offsets in `arguments` of the 8-byte values that only lowering knows.
-    pub(crate) late: Vec<(usize, Late)>,
+    pub(crate) late: Vec<(usize, LateArgument)>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Late {
+pub(crate) enum LateArgument {
     /// The address of a temporary, given by its index in the op's accesses.
     Address(usize),
     LoopHandle,
@@ -128,7 +128,8 @@ impl Op {
             Work::Copy | Work::Fill { .. } if self.accesses[0].footprint.is_empty() => {
                 Form::of(Kind::Empty)
             }
-            // It could not replace a captured fill, since the driver's stop at 4 bytes.
+            // The driver's fills have elements of up to 4 bytes, so this one is always a kernel,
+            // and cannot replace a captured fill.
             Work::Fill {
                 element_bytes: 8, ..
             } => Form::of(Kind::Kernel),

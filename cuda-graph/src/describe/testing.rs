@@ -98,7 +98,7 @@ pub(crate) fn conditional(control: Control) -> Op {
 pub(crate) struct Sketch(pub(crate) Description);
 
 impl Sketch {
-    /// An empty label is none.
+    /// An empty `label` means that the node has none.
     pub(crate) fn try_add(
         &mut self,
         label: &str,
@@ -123,7 +123,7 @@ impl Sketch {
     }
 
     /// The message with which finishing the graph fails, or an empty one.
-    pub(crate) fn verdict(&self) -> String {
+    pub(crate) fn finish_error(&self) -> String {
         let checked =
             Schedule::new(&self.0).and_then(|schedule| super::check_accesses(&self.0, &schedule));
         checked

@@ -81,7 +81,7 @@ fn nesting_stops_at_its_limit() {
         "{error}"
     );
     sketch.add("deepest", kernel("k", []), scope, &[]);
-    assert_eq!(sketch.verdict(), "");
+    assert_eq!(sketch.finish_error(), "");
 }
 
 #[test]
@@ -101,9 +101,9 @@ fn the_longest_chain_is_checked_and_dropped_without_recursion() {
         error.to_string().contains("at most 262144 nodes"),
         "{error}"
     );
-    assert_eq!(sketch.verdict(), "");
+    assert_eq!(sketch.finish_error(), "");
     sketch.0.nodes[5].after = vec![MAX_NODES - 1];
-    assert!(sketch.verdict().contains("cycle"));
+    assert!(sketch.finish_error().contains("cycle"));
 }
 
 #[test]

@@ -63,7 +63,8 @@ fn first_or_null<T>(items: &mut [T]) -> *mut T {
     }
 }
 
-/// Those that a kernel's result can depend on. The others only matter beside other kernels.
+/// The attributes that a kernel's result can depend on. The others matter only when it runs beside
+/// other kernels.
 fn launch_attributes(attributes: &Attributes) -> Vec<CUlaunchAttribute> {
     let zeroed = |id| CUlaunchAttribute {
         id,

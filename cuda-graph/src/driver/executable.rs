@@ -51,7 +51,7 @@ impl RawExecutable {
         let mut handle = ptr::null_mut();
         // SAFETY: the graph is ours alone for now, and the stream is alive.
         links::following(|| unsafe {
-            call_aside!(cuGraphInstantiateWithParams(
+            call_relaxed!(cuGraphInstantiateWithParams(
                 &mut handle,
                 graph.handle,
                 &mut params
@@ -79,7 +79,7 @@ impl RawExecutable {
 
     pub(crate) fn upload(&mut self, stream: StreamRef<'_>) -> Result<()> {
         // SAFETY: both are alive, and an upload runs no node.
-        unsafe { call_aside!(cuGraphUpload(self.handle.0, stream.0)) }
+        unsafe { call_relaxed!(cuGraphUpload(self.handle.0, stream.0)) }
     }
 
     /// Takes on the parameters of `graph`.
@@ -87,7 +87,7 @@ impl RawExecutable {
         let mut info = CUgraphExecUpdateResultInfo::default();
         // SAFETY: the executable and the graph are ours alone for now.
         let result = links::following(|| unsafe {
-            call_aside!(cuGraphExecUpdate_v2(self.handle.0, graph.handle, &mut info))
+            call_relaxed!(cuGraphExecUpdate_v2(self.handle.0, graph.handle, &mut info))
         });
         result.map_err(|error| match error {
             Error::Driver(e) if e.code == CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE.0 => {

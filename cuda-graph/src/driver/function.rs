@@ -112,7 +112,7 @@ impl Module {
     pub(crate) fn load(context: &Arc<CudaContext>, ptx: &CStr) -> Result<Self> {
         let mut module = ptr::null_mut();
         // SAFETY: PTX is passed as a C string.
-        unsafe { call_aside!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+        unsafe { call_relaxed!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
         Ok(Self {
             handle: Handle(module),
             context: context.clone(),
@@ -123,7 +123,7 @@ impl Module {
         let mut function = ptr::null_mut();
         // SAFETY: the module is alive.
         unsafe {
-            call_aside!(cuModuleGetFunction(
+            call_relaxed!(cuModuleGetFunction(
                 &mut function,
                 self.handle.0,
                 name.as_ptr()

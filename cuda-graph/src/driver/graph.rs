@@ -143,7 +143,7 @@ impl GraphRef<'_> {
         Ok((from, to, data))
     }
 
-    /// Leaves the nodes in no order. Whoever launches the graph answers for giving them one again.
+    /// Leaves the nodes in no order. The caller must order them again before any launch.
     pub(crate) fn remove_edges(self) -> Result<()> {
         let (from, to, data) = self.edges()?;
         if from.is_empty() {

@@ -20,9 +20,9 @@ impl StreamRef<'_> {
         // SAFETY: the pointer is valid for a write, and the stream is alive.
         unsafe {
             if context.has_async_alloc() {
-                call_aside!(cuMemAllocAsync(&mut address, bytes, self.0))?;
+                call_relaxed!(cuMemAllocAsync(&mut address, bytes, self.0))?;
             } else {
-                call_aside!(cuMemAlloc_v2(&mut address, bytes))?;
+                call_relaxed!(cuMemAlloc_v2(&mut address, bytes))?;
             }
         }
         Ok(address)
@@ -53,7 +53,7 @@ impl StreamRef<'_> {
         let host = staged.as_deref().unwrap_or(source).as_ptr();
         // SAFETY: the memory is pageable, which the driver reads before it returns.
         unsafe {
-            call_aside!(cuMemcpyHtoDAsync_v2(
+            call_relaxed!(cuMemcpyHtoDAsync_v2(
                 address,
                 host.cast(),
                 source.len(),
@@ -71,7 +71,7 @@ impl StreamRef<'_> {
         if !destination.is_empty() {
             let (host, bytes) = (destination.as_mut_ptr(), destination.len());
             // SAFETY: `destination` stays borrowed until the copy has ended.
-            unsafe { call_aside!(cuMemcpyDtoHAsync_v2(host.cast(), address, bytes, self.0)) }?;
+            unsafe { call_relaxed!(cuMemcpyDtoHAsync_v2(host.cast(), address, bytes, self.0)) }?;
         }
         self.synchronize()
     }
@@ -111,7 +111,7 @@ impl HostMemory {
         let mut start = ptr::null_mut();
         // SAFETY: on success `start` points to at least `bytes` bytes that nobody else has.
         unsafe {
-            call_aside!(cuMemHostAlloc(
+            call_relaxed!(cuMemHostAlloc(
                 &mut start,
                 bytes.max(1),
                 CU_MEMHOSTALLOC_DEVICEMAP
@@ -164,7 +164,7 @@ pub(crate) fn is_known_to_driver(address: u64) -> Result<bool> {
 pub(crate) fn free_memory() -> Result<usize> {
     let (mut free, mut total) = (0, 0);
     // SAFETY: the pointers are valid for writes.
-    unsafe { call_aside!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+    unsafe { call_relaxed!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
     Ok(free)
 }
 
@@ -173,7 +173,7 @@ pub(crate) fn graph_memory(context: &CudaContext, counter: CUgraphMem_attribute)
     let out = (&raw mut bytes).cast();
     // SAFETY: every counter is 8 bytes.
     unsafe {
-        call_aside!(cuDeviceGetGraphMemAttribute(
+        call_relaxed!(cuDeviceGetGraphMemAttribute(
             context.cu_device(),
             counter,
             out
@@ -185,7 +185,7 @@ pub(crate) fn graph_memory(context: &CudaContext, counter: CUgraphMem_attribute)
 pub(crate) fn trim_graph_memory(context: &CudaContext) -> Result<()> {
     let device = context.cu_device();
     // SAFETY: the driver trims only what no running or queued graph uses.
-    unsafe { call_aside!(cuDeviceGraphMemTrim(device)) }?;
+    unsafe { call_relaxed!(cuDeviceGraphMemTrim(device)) }?;
     for peak in [
         CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_USED_MEM_HIGH,
         CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH,
@@ -193,7 +193,7 @@ pub(crate) fn trim_graph_memory(context: &CudaContext) -> Result<()> {
         let mut zero = 0_u64;
         // SAFETY: every counter is 8 bytes.
         unsafe {
-            call_aside!(cuDeviceSetGraphMemAttribute(
+            call_relaxed!(cuDeviceSetGraphMemAttribute(
                 device,
                 peak,
                 (&raw mut zero).cast()

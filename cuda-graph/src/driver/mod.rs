@@ -15,11 +15,11 @@ macro_rules! call {
 }
 
 mod eager;
-/// The same for a call that asks, waits or allocates. Otherwise it would invalidate any capture that
-/// another thread has begun in global mode.
-macro_rules! call_aside {
+/// Like `call!`, but in relaxed capture mode. A call that queries, waits or allocates needs that,
+/// or it would invalidate any capture that another thread has begun in global mode.
+macro_rules! call_relaxed {
     ($($call:tt)*) => {
-        crate::driver::Aside::enter().and_then(|_aside| call!($($call)*))
+        crate::driver::RelaxedMode::enter().and_then(|_relaxed| call!($($call)*))
     };
 }
 
@@ -51,8 +51,8 @@ pub(crate) use self::memory::{
 };
 pub(crate) use self::node::{NodeHandle, NodeParams, copy_params};
 pub(crate) use self::read::{
-    Audit, Clusters, Outline, Step, audit, clusters, make_chain, outline, parameters, step_of,
-    steps,
+    Audit, Clusters, NodeWork, Outline, audit, clusters, make_chain, outline, parameters,
+    work_in_order, work_of,
 };
 pub(crate) use self::stream::{Event, PrivateStream, StreamRef};
 pub(crate) use self::user_object::UserObject;
@@ -131,7 +131,7 @@ fn current_context() -> Result<CUcontext> {
     Ok(current)
 }
 
-/// Makes `context` current. cudarc's own method would return an unrelated, parked error.
+/// Makes `context` current. cudarc's own method may return an unrelated error that it has stored.
 #[inline]
 pub(crate) fn bind(context: &CudaContext) -> Result<()> {
     if current_context()? == raw_context(context) {
@@ -149,10 +149,10 @@ fn destroy(context: &CudaContext, call: impl FnOnce() -> Result<()>) {
     }
 }
 
-/// While it lives, this thread's calls disturb nobody's capture.
-pub(crate) struct Aside(CUstreamCaptureMode, PhantomData<*const ()>);
+/// Keeps this thread in relaxed capture mode, where its calls invalidate no other thread's capture.
+pub(crate) struct RelaxedMode(CUstreamCaptureMode, PhantomData<*const ()>);
 
-impl Aside {
+impl RelaxedMode {
     pub(crate) fn enter() -> Result<Self> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is valid for a read and a write.
@@ -161,7 +161,7 @@ impl Aside {
     }
 }
 
-impl Drop for Aside {
+impl Drop for RelaxedMode {
     fn drop(&mut self) {
         // SAFETY: this is the mode that the thread had before.
         if let Err(error) = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.0)) } {

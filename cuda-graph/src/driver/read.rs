@@ -41,10 +41,10 @@ macro_rules! getter {
 
 mod chain;
 // It uses the macro above.
-mod steps;
+mod work;
 
 pub(crate) use self::chain::make_chain;
-pub(crate) use self::steps::{Step, step_of, steps};
+pub(crate) use self::work::{NodeWork, work_in_order, work_of};
 
 impl<'a> NodeRef<'a> {
     fn all(graph: GraphRef<'a>) -> Result<Vec<Self>> {

@@ -43,7 +43,7 @@ impl<'a> StreamRef<'a> {
 
     pub(crate) fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is borrowed, so alive.
-        unsafe { call_aside!(cuStreamSynchronize(self.0)) }
+        unsafe { call_relaxed!(cuStreamSynchronize(self.0)) }
     }
 
     pub(crate) fn wait(self, event: &Event) -> Result<()> {
@@ -58,14 +58,14 @@ impl<'a> StreamRef<'a> {
         unsafe { call!(cuLaunchHostFunc(self.0, Some(nothing), ptr::null_mut())) }
     }
 
-    /// The id of the capture that the stream is in. An invalidated capture has none that counts.
+    /// The id of the capture that the stream is in. An invalidated capture is an error.
     pub(crate) fn capture_id(self) -> Result<Option<u64>> {
         self.with_capture(|id, _| Ok(id))
     }
 
-    /// False also if the driver cannot say.
+    /// Whether the stream is in a capture, even an invalidated one. False if the driver cannot say.
     pub(crate) fn is_captured(self) -> bool {
-        match self.is_recording() {
+        match self.is_capturing() {
             // The legacy stream gives this while a stream that it would wait for is captured.
             Err(crate::Error::Driver(e)) => {
                 e.code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT.0
@@ -76,14 +76,14 @@ impl<'a> StreamRef<'a> {
 
     /// Refuses a stream that is being captured, by whatever code.
     pub(crate) fn require_eager(self) -> Result<()> {
-        match self.is_recording()? {
+        match self.is_capturing()? {
             true => Err(crate::Error::StreamCapturing),
             false => Ok(()),
         }
     }
 
-    /// Whether a capture is open. This much can be asked while any thread ends one.
-    pub(crate) fn is_recording(self) -> Result<bool> {
+    /// Whether a capture is open. Unlike its id, this is safe to ask while another thread ends it.
+    pub(crate) fn is_capturing(self) -> Result<bool> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamIsCapturing(self.0, &mut status)) }?;
@@ -92,7 +92,7 @@ impl<'a> StreamRef<'a> {
 
     /// Calls `look` with the id and the graph of the open capture, which we cannot end meanwhile.
     fn with_capture<R>(self, look: impl FnOnce(u64, CUgraph) -> Result<R>) -> Result<Option<R>> {
-        if !self.is_recording()? {
+        if !self.is_capturing()? {
             return Ok(None);
         }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
@@ -247,12 +247,12 @@ impl Event {
 
     pub(crate) fn has_fired(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        is_ready(unsafe { call_aside!(cuEventQuery(self.handle.0)) })
+        is_ready(unsafe { call_relaxed!(cuEventQuery(self.handle.0)) })
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        unsafe { call_aside!(cuEventSynchronize(self.handle.0)) }
+        unsafe { call_relaxed!(cuEventSynchronize(self.handle.0)) }
     }
 }
 

@@ -44,7 +44,8 @@ pub(super) fn compare(old: &Description, new: &Description) -> Result<()> {
     Ok(())
 }
 
-/// Locked segments need no handles, and the driver refuses all else that could change a result.
+/// Whether comparing cluster sizes is enough. It is for two locked segments: their nodes are never
+/// set by handle, and the driver refuses every other change that could affect a result.
 ///
 /// A step that is captured at every call would otherwise spend a fifth of its time on the outline.
 fn can_leave_to_driver(old: &Recording, new: &Recording) -> Result<bool> {

@@ -104,7 +104,7 @@ impl Future for Completion {
             let shared = Arc::downgrade(&self.shared);
             thread::Builder::new()
                 .name("cuda-graph wait".into())
-                .spawn(move || watch(&shared))
+                .spawn(move || wake_when_done(&shared))
                 .map_err(Error::Io)?;
         }
         Poll::Pending
@@ -112,7 +112,7 @@ impl Future for Completion {
 }
 
 /// Polls, since the driver runs no host function after a fault and the task would never wake.
-fn watch(shared: &Weak<Shared>) {
+fn wake_when_done(shared: &Weak<Shared>) {
     let mut nap = FIRST_NAP;
     while let Some(shared) = shared.upgrade() {
         if !matches!(shared.event.has_fired(), Ok(false)) {

@@ -41,7 +41,8 @@ pub use self::update::Updated;
 /// Its launches run one after another, on whichever streams. Dropping it does not wait for them or
 /// stop them. Executables are independent of each other and of the [`Graph`] that they came from.
 pub struct Executable {
-    /// Giving them up takes locks, which a host callback that drops the executable must not wait for.
+    /// Deferred, because giving claims up takes locks. A host callback that drops the executable
+    /// must not wait for those.
     claims: Deferred<Claims<Mark>>,
     /// Anchored too, because destroying a running executable with conditionals waits for it.
     instance: Anchored<Instance>,
@@ -49,9 +50,10 @@ pub struct Executable {
     /// One entry for each earlier version that the driver holds for launches in flight.
     old_versions: Retirement<Mark, (), ()>,
     disabled: BTreeSet<Site>,
-    /// The nodes that the driver may not have as `disabled` says. Nothing is launched until it has.
-    unsettled: BTreeSet<Site>,
-    /// The driver has some nodes of a patch that was refused. Nothing is launched while it has.
+    /// The nodes whose state in the driver may differ from `disabled`. They are switched before the
+    /// next launch.
+    pending_switches: BTreeSet<Site>,
+    /// The driver still has part of a refused patch. That is undone before the next launch.
     is_half_patched: bool,
     options: InstantiateOptions,
     panics: Panics,
@@ -105,7 +107,7 @@ impl Instance {
             graph
                 .home
                 .lane()
-                .here()
+                .for_this_thread()
                 .call(|stream| instantiate(Some(stream)))
         } else {
             instantiate(None)
@@ -120,7 +122,7 @@ impl Instance {
         for &site in disabled {
             instance.set_enabled(&version, site, false)?;
         }
-        lowered.lease.keep();
+        lowered.reservation.keep();
         Ok((Anchored::new(instance), version))
     }
 }
@@ -164,7 +166,7 @@ impl Graph {
             version,
             old_versions: Retirement::default(),
             disabled: BTreeSet::new(),
-            unsettled: BTreeSet::new(),
+            pending_switches: BTreeSet::new(),
             is_half_patched: false,
             options,
             panics,
@@ -214,7 +216,7 @@ impl Executable {
         Activity::allow_eager()?;
         self.lane.context().bind()?;
         self.undo_half_patch()?;
-        self.settle()?;
+        self.apply_switches()?;
         let has_trimmed = self.trim_segments();
         let (lane, raw) = (&self.lane, &mut self.instance.raw);
         // The driver would refuse too, but spoil the capture in doing so.
@@ -226,8 +228,11 @@ impl Executable {
             lane.call(|stream| unsafe { raw.launch(stream) })?;
             Ok(lane.mark())
         };
-        self.claims
-            .launch(&lane.context().turnstile, |mark| mark.precede(lane), submit)?;
+        self.claims.launch(
+            &lane.context().claim_lock,
+            |mark| mark.precede(lane),
+            submit,
+        )?;
         self.instance.note_use();
         self.version.note_use();
         self.version.note_launch();
@@ -257,7 +262,11 @@ impl Executable {
     ///
     /// If the driver cannot record an event behind the launches.
     pub fn completion(&self) -> Result<Completion> {
-        Completion::after(self.claims.last(), &self.lane.here(), self.panics.clone())
+        Completion::after(
+            self.claims.last(),
+            &self.lane.for_this_thread(),
+            self.panics.clone(),
+        )
     }
 
     /// Sends the graph to the device, in order with the launches on its stream.
@@ -270,10 +279,10 @@ impl Executable {
     #[doc(alias = "cuGraphUpload")]
     pub fn upload(&mut self) -> Result<()> {
         Activity::allow_eager()?;
-        let lane = self.version.graph.home.lane().here();
+        let lane = self.version.graph.home.lane().for_this_thread();
         lane.context().bind()?;
         self.undo_half_patch()?;
-        self.settle()?;
+        self.apply_switches()?;
         lane.call(|stream| {
             stream
                 .require_eager()

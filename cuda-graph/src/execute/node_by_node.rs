@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::builtins::Setter;
 use crate::context::Context;
 use crate::describe::{Control, Description, Op, Scope, Site, Work};
-use crate::driver::{self, Aside, NodeParams, RawExecutable, RawGraph, Step, StreamRef};
+use crate::driver::{self, NodeParams, NodeWork, RawExecutable, RawGraph, RelaxedMode, StreamRef};
 use crate::error::{blame, unnamed};
 use crate::lower::{Bindings, Panics};
 use crate::node::Footprint;
@@ -44,13 +44,13 @@ impl Graph {
         let _span = tracing::debug_span!("run_node_by_node").entered();
         Activity::allow_eager()?;
         self.require_complete()?;
-        let (lane, panics) = (self.home.lane().here(), Panics::default());
+        let (lane, panics) = (self.home.lane().for_this_thread(), Panics::default());
         let context = lane.context();
         context.bind()?;
         lane.call(|stream| stream.require_eager())?;
         let segments = read_segments(&self.description)?;
         let mut claims = Claims::new();
-        for op in self.description.nodes.iter().flat_map(|node| node.ops()) {
+        for op in self.description.ops() {
             op.allocations()
                 .for_each(|(allocation, writes)| claims.add(&allocation.usage, writes));
         }
@@ -59,7 +59,7 @@ impl Graph {
         let mut outcome = Ok(());
         let submit = || {
             outcome = lane.call(|stream| {
-                let runner = Runner {
+                let interpreter = Interpreter {
                     graph: self,
                     context,
                     stream,
@@ -68,12 +68,12 @@ impl Graph {
                     allocated: Vec::new(),
                     goes_on: FxHashMap::default(),
                 };
-                runner.run()
+                interpreter.run()
             });
-            // After an error too, since a node may still be running.
+            // Mark the lane even after an error, since a node may still be running.
             Ok(lane.mark())
         };
-        claims.launch(&context.turnstile, |mark| mark.precede(&lane), submit)?;
+        claims.launch(&context.claim_lock, |mark| mark.precede(&lane), submit)?;
         let end = claims.last();
         let outcome = outcome.and_then(|()| end.as_ref().map_or(Ok(()), Fence::wait));
         owners.note_use();
@@ -84,27 +84,27 @@ impl Graph {
     }
 }
 
-fn read_segments(description: &Description) -> Result<FxHashMap<usize, Vec<Step>>> {
+fn read_segments(description: &Description) -> Result<FxHashMap<usize, Vec<NodeWork>>> {
     let mut segments = FxHashMap::default();
     for (index, node) in description.nodes.iter().enumerate() {
         if let Some(recording) = node.op.recording() {
-            let steps = match node.op.is_single_use() {
+            let work = match node.op.is_single_use() {
                 true => Err(unnamed(Problem::NeedsDriverGraph)),
-                false => recording.graph.with(driver::steps),
+                false => recording.graph.with(driver::work_in_order),
             };
-            let steps = steps.map_err(|error| blame(error, || description.name(index)))?;
-            segments.insert(index, steps);
+            let work = work.map_err(|error| blame(error, || description.name(index)))?;
+            segments.insert(index, work);
         }
     }
     Ok(segments)
 }
 
 /// It works under the claims' lock, so it must neither open a buffer nor drain the release queue.
-struct Runner<'a> {
+struct Interpreter<'a> {
     graph: &'a Graph,
     context: &'a Context,
     stream: StreamRef<'a>,
-    segments: &'a FxHashMap<usize, Vec<Step>>,
+    segments: &'a FxHashMap<usize, Vec<NodeWork>>,
     bindings: &'a mut Bindings,
     /// The memory that it has yet to free.
     allocated: Vec<u64>,
@@ -112,10 +112,10 @@ struct Runner<'a> {
     goes_on: FxHashMap<usize, bool>,
 }
 
-impl Runner<'_> {
+impl Interpreter<'_> {
     fn run(mut self) -> Result<()> {
-        let _aside = Aside::enter()?;
-        // A fault of earlier work is no node's.
+        let _relaxed = RelaxedMode::enter()?;
+        // Wait first, so that a fault of earlier work is not blamed on a node.
         self.stream.synchronize()?;
         let mut outcome = self.scope(None);
         while let Some(&address) = self.allocated.last() {
@@ -137,12 +137,12 @@ impl Runner<'_> {
         match &node.op.work {
             Work::Child => self.scope(Some((index, 0))),
             Work::Conditional(control) => self.conditional(index, *control),
-            Work::Segment(_) => segments[&index].iter().try_for_each(|step| {
-                let part = Some(step.part);
+            Work::Segment(_) => segments[&index].iter().try_for_each(|captured| {
+                let part = Some(captured.part);
                 let site = Site { index, part };
                 match description.op(site) {
                     Some(edit) => self.op(site, edit),
-                    None => self.work(&step.params()),
+                    None => self.work(&captured.params()),
                 }
                 .map_err(|error| blame(error, || description.name(site)))
             }),
@@ -247,7 +247,7 @@ impl Runner<'_> {
     }
 
     /// Runs a kernel that may set its loop's condition. It gets the handle of an if node instead,
-    /// whose body leaves word that it ran.
+    /// whose body sets a flag to show that it ran.
     fn loop_setter(&mut self, index: usize) -> Result<()> {
         let (description, builtins) = (&*self.graph.description, self.context.builtins()?);
         let node = &description.nodes[index];
@@ -256,7 +256,8 @@ impl Runner<'_> {
         let word = self.allocate(size_of::<u32>())?;
         let store = |value: bool| builtins.fill(word, &Footprint::row(0, 4), value.into(), 4);
 
-        // Neither object is deferred, or a long loop would pile them up. This thread is aside.
+        // Neither object is deferred, or a long loop would pile them up. Dropping them here harms
+        // no capture, since this thread is in relaxed mode.
         let mut raw = RawGraph::new(self.context.cudarc())?;
         let graph = raw.get().expect("a new graph has no parent");
         let condition = graph.new_condition()?;

@@ -16,8 +16,8 @@ pub struct Patch {
     functions: Functions,
 }
 
-/// A mistake is kept until the patch is applied, when the node's label is known. All is boxed,
-/// since a patch of hundreds of nodes is moved several times.
+/// An error is kept until the patch is applied, when the node's label is known. Each part is behind
+/// a pointer, since a patch of hundreds of nodes is moved several times.
 type Described = Result<(Arc<Op>, Option<Box<Graph>>), Box<Error>>;
 
 impl Patch {

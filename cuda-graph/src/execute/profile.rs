@@ -65,7 +65,7 @@ impl Executable {
     pub(crate) fn timed_copy(&self) -> Result<TimedCopy> {
         let _span = tracing::debug_span!("profile").entered();
         Activity::allow_eager()?;
-        let lane = self.graph().home.lane().here();
+        let lane = self.graph().home.lane().for_this_thread();
         lane.context().bind()?;
         // Zeroing the log must not be recorded in someone's capture.
         lane.call(|stream| stream.require_eager())?;
@@ -85,7 +85,7 @@ impl Executable {
 
     /// Launches `copy`, which this thread has just made of the executable, in its place.
     pub(crate) fn launch_copy(&mut self, mut copy: TimedCopy) -> Result<PendingProfile> {
-        let lane = self.graph().home.lane().here();
+        let lane = self.graph().home.lane().for_this_thread();
         lane.context().bind()?;
         StreamRef::of(lane.stream()).require_eager()?;
         let submit = || {
@@ -96,7 +96,7 @@ impl Executable {
             Ok(lane.mark())
         };
         (self.claims).launch(
-            &lane.context().turnstile,
+            &lane.context().claim_lock,
             |mark| mark.precede(&lane),
             submit,
         )?;

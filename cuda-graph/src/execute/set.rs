@@ -7,7 +7,7 @@ use cuda_graph_sys::CUresult;
 
 use super::{Executable, Instance};
 use crate::describe::{Checker, Description, Op, Schedule, Site};
-use crate::driver::{self, GraphRef, NodeHandle, NodeParams, RawExecutable, Step};
+use crate::driver::{self, GraphRef, NodeHandle, NodeParams, NodeWork, RawExecutable};
 use crate::error::blame;
 use crate::lower::{HostCall, trimmed};
 use crate::node::Kind;
@@ -88,13 +88,13 @@ impl Instance {
     }
 
     /// The work of a captured node that `description` has not replaced.
-    fn as_captured(&self, description: &Description, site: Site) -> Result<Step> {
+    fn as_captured(&self, description: &Description, site: Site) -> Result<NodeWork> {
         let recording = description.nodes[site.index].op.recording();
         let (recording, part) = recording.zip(site.part).ok_or(Error::ForeignNode)?;
         let read = |graph: GraphRef<'_>, nodes: Vec<NodeHandle>| {
             let node = *nodes.get(part).ok_or(Error::ForeignNode)?;
             // SAFETY: both callers pass nodes of `graph`.
-            unsafe { driver::step_of(graph, node, part) }
+            unsafe { driver::work_of(graph, node, part) }
         };
         if !recording.audit.single_use || description.sole_segment().is_some() {
             return recording.graph.with(|graph| read(graph, graph.nodes()?));
@@ -329,7 +329,7 @@ impl Executable {
             let old = description.swap(index.into(), Some(new.clone()));
             move_claims(&mut self.claims, old.as_deref(), &new);
             version.checker = None;
-            // No launch has come since the update, which made room behind this one.
+            // The update has called `make_room` for this launch, and there has been none since.
             version.retired.retire(in_flight, index.into(), (old, None));
         }
         is_due
@@ -365,7 +365,7 @@ fn move_claims(claims: &mut Claims<Mark>, old: Option<&Op>, new: &Op) {
     }
 }
 
-/// Whether the driver can change such a node by itself.
+/// Whether the driver can change such a node without a whole-graph update.
 fn has_setter(op: &Op) -> bool {
     match op.kind() {
         Kind::Child | Kind::Segment => false,
@@ -381,7 +381,7 @@ fn has_same_accesses(old: &Op, new: &Op) -> bool {
         .eq(new.accesses.iter().map(Access::identity))
 }
 
-/// A setter has no finer way to say no than an invalid value.
+/// The driver's setters report a refused change only as an invalid value.
 fn as_refusal(error: Error) -> Error {
     match error {
         Error::Driver(e) if e.code == CUresult::CUDA_ERROR_INVALID_VALUE.0 => {

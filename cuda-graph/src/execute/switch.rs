@@ -136,7 +136,7 @@ impl Executable {
         } else {
             self.disabled.insert(site);
         }
-        self.unsettled.remove(&site);
+        self.pending_switches.remove(&site);
         Ok(())
     }
 
@@ -146,10 +146,10 @@ impl Executable {
     }
 
     /// Undoes [`disable_only`](Self::disable_only).
-    pub(super) fn go_back_to(&mut self, disabled: BTreeSet<Site>) {
-        self.unsettled.extend(&disabled ^ &self.disabled);
+    pub(super) fn restore_disabled(&mut self, disabled: BTreeSet<Site>) {
+        self.pending_switches.extend(&disabled ^ &self.disabled);
         self.disabled = disabled;
-        self.try_to_settle();
+        self.try_to_apply_switches();
     }
 
     /// Keeps the nodes at `updated` off, if they were.
@@ -157,20 +157,20 @@ impl Executable {
         let description = &self.version.graph.description;
         let is_diverted =
             |site: &Site| self.disabled.contains(site) && is_captured_fill(description, *site);
-        (self.unsettled).extend(updated.into_iter().filter(is_diverted));
-        self.try_to_settle();
+        (self.pending_switches).extend(updated.into_iter().filter(is_diverted));
+        self.try_to_apply_switches();
     }
 
-    /// For a caller that cannot fail any more. The next launch retries, and reports the error.
-    fn try_to_settle(&mut self) {
-        if let Err(error) = self.settle() {
+    /// For a caller that can no longer return an error. The next launch retries, and reports it.
+    fn try_to_apply_switches(&mut self) {
+        if let Err(error) = self.apply_switches() {
             tracing::debug!(%error, "a node has yet to be switched");
         }
     }
 
     #[inline]
-    pub(super) fn settle(&mut self) -> Result<()> {
-        while let Some(&site) = self.unsettled.first() {
+    pub(super) fn apply_switches(&mut self) -> Result<()> {
+        while let Some(&site) = self.pending_switches.first() {
             self.switch(site, !self.disabled.contains(&site))?;
         }
         Ok(())

@@ -80,15 +80,17 @@ impl Executable {
         let (instance, version) = Instance::new(graph, self.options, &self.panics, &disabled)?;
         let mut old = mem::replace(&mut self.instance, instance);
         self.disabled = disabled;
-        self.unsettled.clear();
+        self.pending_switches.clear();
         old.hold_with(&mut self.adopt(version), self.in_flight());
         Ok(())
     }
 
-    /// Gives up the graph that this was instantiated from, if its kept values are due to go.
+    /// Drops the graph that this was instantiated from, if an update has replaced any of the values
+    /// that were kept for it.
     ///
-    /// The drop of one may wait until no driver graph has the captured work, as NCCL's does. Where
-    /// [`restore_source`](Self::restore_source) could not serve, graph and values both stay.
+    /// The drop of such a value may wait until no driver graph has the captured work, as an NCCL
+    /// communicator's does. If [`restore_source`](Self::restore_source) could not make up for the
+    /// loss, both the graph and the values stay.
     fn release_source(&mut self) {
         if self.instance.kept.is_empty() {
             return;
@@ -97,7 +99,7 @@ impl Executable {
         let current = FxHashSet::from_iter(description.kept_for_captures().map(Owner::id));
         let is_needed = !self.disabled.is_empty()
             || self.options.device_launch
-            || description.nodes.iter().any(|node| node.op.is_single_use());
+            || description.first_single_use().is_some();
         let instance = &mut *self.instance;
         if !is_needed && !(instance.kept.iter()).all(|owner| current.contains(&owner.id())) {
             instance.source = None;
@@ -122,7 +124,7 @@ impl Executable {
         }
         self.old_versions.make_room(self.claims.last().as_ref())?;
         self.lane.context().bind()?;
-        self.settle()?;
+        self.apply_switches()?;
         compare(&self.graph().description, &graph.description)?;
         let lowered = lower(graph, &self.panics)?;
         if self.version.unfreed.is_some() || !lowered.unfreed.is_empty() {
@@ -139,10 +141,10 @@ impl Executable {
                 .map_err(|rejection| explain(rejection, graph, &source))
         });
         if updated.is_err() {
-            self.go_back_to(disabled_before);
+            self.restore_disabled(disabled_before);
             return updated;
         }
-        lowered.lease.keep();
+        lowered.reservation.keep();
         let old = self.adopt(version);
         self.release_source();
         drop(old);

@@ -57,13 +57,7 @@ impl Version {
     }
 
     pub(super) fn add_claims(&self, claims: &mut Claims<Mark>) {
-        for op in self
-            .graph
-            .description
-            .nodes
-            .iter()
-            .flat_map(|node| node.ops())
-        {
+        for op in self.graph.description.ops() {
             op.allocations()
                 .for_each(|(allocation, writes)| claims.add(&allocation.usage, writes));
         }

@@ -92,10 +92,7 @@ impl Graph {
     pub fn to_driver_dot(&self, options: DriverDotOptions) -> Result<String> {
         Activity::allow_eager()?;
         let description = &self.description;
-        let single_use = description
-            .nodes
-            .iter()
-            .position(|node| node.op.is_single_use());
+        let single_use = description.first_single_use();
         if let Some(index) = single_use.filter(|_| description.sole_segment().is_none()) {
             return Err(Problem::SingleUse.at(description.name(index)));
         }

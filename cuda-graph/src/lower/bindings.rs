@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::callback::{HostCall, Panics};
 use crate::context::Context;
-use crate::describe::{Description, Late, Op, Scope, Site, Work};
+use crate::describe::{Description, LateArgument, Op, Scope, Site, Work};
 use crate::driver::{NodeParams, copy_params};
 use crate::error::unnamed;
 use crate::memory::Allocation;
@@ -82,8 +82,8 @@ impl Bindings {
                 let mut arguments = Cow::Borrowed(&call.arguments[..]);
                 for &(offset, late) in &call.late {
                     let value = match late {
-                        Late::Address(index) => address(&op.accesses[index])?,
-                        Late::LoopHandle => *(description.innermost_loop(scope))
+                        LateArgument::Address(index) => address(&op.accesses[index])?,
+                        LateArgument::LoopHandle => *(description.innermost_loop(scope))
                             .and_then(|owner| self.conditions.get(&owner))
                             .ok_or_else(|| unnamed(Problem::NoLoop))?,
                     };

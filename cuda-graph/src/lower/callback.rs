@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_graph_sys::CUDA_HOST_NODE_PARAMS;
 
-use crate::own::{Activity, Deferred, contain};
+use crate::own::{Activity, Deferred, catch_panic};
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
@@ -42,7 +42,7 @@ unsafe extern "C" fn enter(call: *mut c_void) {
     // SAFETY: by the contract, which the executable keeps by owning the call.
     let call = unsafe { &*call.cast::<HostCall>() };
     let _in_callback = Activity::InCallback.enter();
-    if let Err(message) = contain(&**call.run) {
+    if let Err(message) = catch_panic(&**call.run) {
         let node = call.node.clone();
         call.panics
             .0

@@ -8,7 +8,7 @@ use cudarc::driver::CudaStream;
 
 use super::{Panics, lower};
 use crate::driver::{ContextId, Handle, StreamRef, UserObject};
-use crate::memory::declared::{self, Membership};
+use crate::memory::declared::{self, StreamMode};
 use crate::order::Lane;
 use crate::own::{Activity, Deferred};
 use crate::reclaim::ReclaimOnDrop;
@@ -45,15 +45,14 @@ impl Graph {
         if let Some(index) = description.first_unfreed() {
             return Err(Problem::UnfreedTemporary.at(description.name(index)));
         }
-        if let Some(index) = (description.nodes.iter()).position(|node| node.op.is_single_use()) {
+        if let Some(index) = description.first_single_use() {
             return Err(Problem::SingleUse.at(description.name(index)));
         }
         let lowered = lower(self, &Panics::default())?;
         let mut graph = lowered.source.graph;
         if description.sole_segment().is_some() {
             // That may be the segment's own graph, which nobody else may change.
-            let clone = graph.with(|graph| graph.try_clone())?;
-            graph = SharedGraph::new(Deferred::new(clone));
+            graph = graph.try_clone()?;
         }
         let owners = UserObject::new(Box::new(Deferred::new((self.clone(), lowered.bindings))))?;
         Ok(ExportedGraph {
@@ -89,16 +88,15 @@ impl ExportedGraph {
         if ContextId::of(stream.context()) != description.context {
             return Err(Error::ForeignContext);
         }
-        let ops = description.nodes.iter().flat_map(|node| node.ops());
-        let accesses: Vec<_> = (ops.flat_map(|op| &op.accesses))
+        let accesses: Vec<_> = (description.ops().flat_map(|op| &op.accesses))
             .filter(|access| access.allocation().is_some())
             .cloned()
             .collect();
         let lane = Lane::of(stream);
         lane.context().bind()?;
-        match declared::enrol(&lane, &accesses)? {
-            Membership::Eager => Err(CaptureError::NotCapturing.into()),
-            Membership::Recorded => {
+        match declared::declare_if_captured(&lane, &accesses)? {
+            StreamMode::Eager => Err(CaptureError::NotCapturing.into()),
+            StreamMode::Recorded => {
                 (self.graph).with(|graph| StreamRef::of(stream).record_child(graph))
             }
         }

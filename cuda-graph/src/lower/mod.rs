@@ -47,7 +47,7 @@ pub(crate) struct Lowered {
     pub(crate) bindings: Bindings,
     /// The addresses of the allocation nodes that have no free node.
     pub(crate) unfreed: Vec<u64>,
-    pub(crate) lease: Lease,
+    pub(crate) reservation: Reservation,
 }
 
 /// A driver graph, and the node in it for each node of the description.
@@ -86,25 +86,27 @@ impl Source {
     }
 }
 
-/// The one use of a segment that cannot be copied. It is given back unless the driver took it.
+/// Reserves a single-use segment for one lowering. Dropping it cancels the reservation, so call
+/// `keep` once the driver has accepted the graph.
 #[derive(Default)]
-pub(crate) struct Lease(Option<Arc<Recording>>);
+pub(crate) struct Reservation(Option<Arc<Recording>>);
 
-impl Lease {
+impl Reservation {
     pub(crate) fn keep(mut self) {
         self.0 = None;
     }
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(recording) = &self.0 {
-            recording.refund();
+            recording.cancel_reservation();
         }
     }
 }
 
-/// A segment that cannot be copied is used up by this, unless it is the whole graph.
+/// Makes the driver graph. This uses up a single-use segment, unless that is the whole graph, in
+/// which case it is only reserved.
 pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
     graph.require_complete()?;
     let context = graph.home.lane().context();
@@ -117,13 +119,13 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
         unfreed: BTreeSet::new(),
         allocations: Vec::new(),
     };
-    let mut lease = Lease::default();
+    let mut reservation = Reservation::default();
     let driver_graph = match graph
         .description
         .sole_segment()
         .and_then(|node| node.op.recording())
     {
-        Some(recording) => (lowering.sole_segment(recording, &mut lease))
+        Some(recording) => (lowering.sole_segment(recording, &mut reservation))
             .map_err(|e| blame(e, || graph.description.name(0)))?,
         None => {
             lowering.nodes = vec![Handle(ptr::null_mut()); graph.description.nodes.len()];
@@ -147,7 +149,7 @@ pub(crate) fn lower(graph: &Graph, panics: &Panics) -> Result<Lowered> {
         },
         bindings: lowering.bindings,
         unfreed: Vec::from_iter(lowering.unfreed),
-        lease,
+        reservation,
     })
 }
 
@@ -373,16 +375,15 @@ impl Lowering<'_> {
             Problem::require(feature, Version::new(12, 9), driver::version()?).map_err(unnamed)?;
             // It can no longer be read once its parent has it.
             recording.outline().and(recording.parameters())?;
-            recording.spend()?;
-            // SAFETY: see the module. `spend` has shown that nothing else has used it.
+            recording.reserve()?;
+            // SAFETY: see the module. `reserve` has shown that nothing else has used it.
             unsafe { graph.add_moved_child(after, &mut recording.graph.lock()) }
-                .inspect_err(|_| recording.refund())?
+                .inspect_err(|_| recording.cancel_reservation())?
         } else {
             // SAFETY: see the module.
             let embed = |child: GraphRef<'_>| unsafe { graph.add_cloned_child(after, child) };
             if as_chain {
-                let clone = recording.graph.with(|graph| graph.try_clone())?;
-                let clone = SharedGraph::new(Deferred::new(clone));
+                let clone = recording.graph.try_clone()?;
                 clone.with(|clone| driver::make_chain(clone).and_then(|()| embed(clone)))?
             } else {
                 recording.graph.with(embed)?
@@ -396,18 +397,16 @@ impl Lowering<'_> {
     fn sole_segment(
         &mut self,
         recording: &Arc<Recording>,
-        lease: &mut Lease,
+        reservation: &mut Reservation,
     ) -> Result<SharedGraph> {
         if recording.audit.single_use {
-            recording.spend()?;
-            *lease = Lease(Some(recording.clone()));
+            recording.reserve()?;
+            *reservation = Reservation(Some(recording.clone()));
         }
         if self.description.nodes[0].edits.is_empty() {
             return Ok(recording.graph.clone());
         }
-        let copy = SharedGraph::new(Deferred::new(
-            recording.graph.with(|graph| graph.try_clone())?,
-        ));
+        let copy = recording.graph.try_clone()?;
         copy.with(|copy| self.apply_edits(copy, 0))?;
         Ok(copy)
     }

@@ -1,4 +1,4 @@
-//! Lets a segment go of the buffers that only its replaced nodes used.
+//! Releases the buffers that only a segment's replaced nodes used.
 //!
 //! A capture declares its buffers as a whole. A copy or a fill shows which it uses, but a kernel
 //! can reach any through a pointer. So nothing goes while other captured work is left.
@@ -12,8 +12,8 @@ use crate::describe::{Description, Op, Work};
 use crate::driver::{NodeParams, copy_params};
 use crate::memory::Allocation;
 use crate::node::{Footprint, Kind};
-use crate::own::{Activity, Deferred, Owner};
-use crate::recording::{Recording, SharedGraph};
+use crate::own::{Activity, Owner};
+use crate::recording::Recording;
 use crate::{Access, Parameters, Place, Result};
 
 /// The segment at `index` with fewer buffers, if it can do without some.
@@ -63,7 +63,7 @@ fn trim(
     })))
 }
 
-/// The addresses that the nodes which are left may touch. `None` if there is no telling.
+/// The addresses that the nodes which are left may touch. `None` if they are unknown.
 fn used_ranges(
     recording: &Recording,
     is_replaced: &dyn Fn(usize) -> bool,
@@ -117,8 +117,7 @@ fn blanked(recording: &Recording, is_replaced: &dyn Fn(usize) -> bool) -> Result
         ..Default::default()
     });
     let forms = &recording.outline()?.forms;
-    let clone = recording.graph.with(|graph| graph.try_clone())?;
-    let clone = SharedGraph::new(Deferred::new(clone));
+    let clone = recording.graph.try_clone()?;
     clone.with(|graph| {
         let nodes = graph.nodes()?.into_iter().zip(forms).enumerate();
         for (_, (node, form)) in nodes.filter(|(part, _)| is_replaced(*part)) {

@@ -10,6 +10,12 @@ use crate::own::{Deferred, Fence, Owner};
 use crate::sync::next_serial;
 use crate::{Error, Result};
 
+/// It conflicts with every other use, so opening an allocation with it returns them all.
+const HOST_WRITER: Opener = Opener {
+    lane_id: None,
+    writes: true,
+};
+
 pub(crate) struct Allocation {
     pub(crate) serial: u64,
     pub(crate) address: u64,
@@ -56,12 +62,8 @@ impl Allocation {
     }
 
     pub(super) fn wait_for_uses(&self) -> Result<()> {
-        let host = Opener {
-            lane_id: None,
-            writes: true,
-        };
-        let uses = self.usage.open(host)?;
-        self.usage.close(host, None);
+        let uses = self.usage.open(HOST_WRITER)?;
+        self.usage.close(HOST_WRITER, None);
         uses.iter().try_for_each(Mark::wait)
     }
 
@@ -139,10 +141,7 @@ impl Allocation {
 
 /// The eager work that may still be using a dying allocation.
 fn last_uses(usage: &Usage<Mark>) -> Result<Vec<Mark>> {
-    usage.open(Opener {
-        lane_id: None,
-        writes: true,
-    })
+    usage.open(HOST_WRITER)
 }
 
 /// Frees device memory once the device has passed `uses`.

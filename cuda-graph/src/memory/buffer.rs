@@ -90,7 +90,7 @@ impl<T: Pod> Buffer<T> {
         crate::reclaim::drain();
         let home = Lane::of(stream);
         home.context().bind()?;
-        if StreamRef::of(stream).is_recording()? {
+        if StreamRef::of(stream).is_capturing()? {
             // On the stream this would be an allocation node, which lasts for one launch only.
             return Self::new(Allocation::ready(home.context(), bytes)?, len, home);
         }
@@ -170,7 +170,7 @@ impl<T: Pod> Buffer<T> {
         len: usize,
         owner: impl Send + 'static,
     ) -> Result<Self> {
-        // After an error too, the owner is dropped only where its destructor may call CUDA.
+        // Even after an error, the owner is dropped only where its destructor may call CUDA.
         let _reclaim = ReclaimOnDrop;
         let owner = Deferred::last(owner);
         Activity::allow_eager()?;
@@ -213,7 +213,7 @@ impl<T: Pod> Buffer<T> {
 
     fn give_up(&mut self) -> Result<u64> {
         Activity::allow_eager()?;
-        // cudarc would panic at an error that it has parked, when it makes the slice's events.
+        // cudarc would panic at an error that it has stored, when it makes the slice's events.
         self.home.stream().context().check_err()?;
         self.home.context().bind()?;
         // An executable that was dropped in flight holds the memory until its launch has ended.

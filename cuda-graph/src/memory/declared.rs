@@ -95,19 +95,19 @@ pub(crate) fn note_stray_work() {
 
 /// What becomes of work that is put on a stream now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Membership {
+pub(crate) enum StreamMode {
     Eager,
     Recorded,
 }
 
 /// If `lane` is being captured, makes that capture's graph own `accesses`.
-pub(crate) fn enrol(lane: &Lane, accesses: &[Access]) -> Result<Membership> {
+pub(crate) fn declare_if_captured(lane: &Lane, accesses: &[Access]) -> Result<StreamMode> {
     let stream = StreamRef::of(lane.stream());
     if Activity::current() == Activity::Capturing {
         let id = stream.capture_id()?;
         if id.is_some() && with(|declared| declared.capture_id) == Some(id) {
             accesses.iter().for_each(declare);
-            return Ok(Membership::Recorded);
+            return Ok(StreamMode::Recorded);
         }
         if !Activity::ask_capture_to_end() {
             // The closure may ignore the error, and the capture would then lack that work.
@@ -116,11 +116,11 @@ pub(crate) fn enrol(lane: &Lane, accesses: &[Access]) -> Result<Membership> {
         }
     }
     // Inside `call`, no capture of ours can be open on the stream, so any other is foreign.
-    lane.call(|stream| match stream.is_recording()? {
-        false => Ok::<_, Error>(Membership::Eager),
+    lane.call(|stream| match stream.is_capturing()? {
+        false => Ok::<_, Error>(StreamMode::Eager),
         true => {
             stream.attach(&user_object(accesses.to_vec())?)?;
-            Ok(Membership::Recorded)
+            Ok(StreamMode::Recorded)
         }
     })
 }

@@ -12,7 +12,7 @@ use cudarc::driver::{
 };
 
 use super::Access;
-use super::declared::{self, Membership};
+use super::declared::{self, StreamMode};
 use crate::driver::{ContextId, StreamRef};
 use crate::order::{Lane, Opener};
 use crate::own::{Activity, Fence};
@@ -50,7 +50,8 @@ impl Opened {
             same_thread: PhantomData,
         };
         opened.lane.context().bind()?;
-        if declared::enrol(&opened.lane, std::slice::from_ref(&opened.access))? == Membership::Eager
+        if declared::declare_if_captured(&opened.lane, std::slice::from_ref(&opened.access))?
+            == StreamMode::Eager
         {
             opened.order()?;
         }
@@ -79,10 +80,11 @@ impl Opened {
         }
     }
 
-    /// A guard may be used after a capture has begun or ended, and then counts as what it is now.
+    /// A capture may have begun or ended since the guard was made. So each use declares the access
+    /// to the open capture, or orders it if its work is no longer being captured.
     fn address(&self) -> &u64 {
         declared::declare(&self.access);
-        if !self.is_eager.get() && matches!(StreamRef::of(&self.stream).is_recording(), Ok(false)) {
+        if !self.is_eager.get() && matches!(StreamRef::of(&self.stream).is_capturing(), Ok(false)) {
             // cudarc's traits cannot return an error, and going on would be a race.
             self.order()
                 .expect("a guard was used after its capture, while its buffer was busy");
@@ -90,7 +92,7 @@ impl Opened {
         &self.address
     }
 
-    /// cudarc's safe calls may name any stream. A wrong one is made right by waiting.
+    /// cudarc's safe calls may name any stream. If it is not the guard's, waits keep the order.
     fn pointer_for<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
         let (address, raw) = (*self.address(), StreamRef::of(stream));
         if *self.stream == *stream || raw.is_captured() {

@@ -12,7 +12,7 @@ use cudarc::driver::{CudaStream, PinnedHostSlice, ValidAsZeroBits};
 use super::guard::Opened;
 use super::span::{Span, bytes_of, check_length, span_methods};
 use super::{Access, Allocation, Memory, ReadGuard, WriteGuard};
-use crate::driver::{Aside, ContextId, HostMemory};
+use crate::driver::{ContextId, HostMemory, RelaxedMode};
 use crate::order::{Lane, Opener};
 use crate::own::{Activity, Fence};
 use crate::reclaim::ReclaimOnDrop;
@@ -86,7 +86,7 @@ impl<T: Pod> PinnedBuffer<T> {
             }
             home.context().bind()?;
             // This waits for the work that cudarc has tracked.
-            let _aside = Aside::enter()?;
+            let _relaxed = RelaxedMode::enter()?;
             Ok(slice.as_mut_ptr()?)
         });
         match start {

@@ -1,4 +1,4 @@
-//! Plain data about one node, which every layer from the driver up speaks.
+//! Plain data about one node, which every layer from the driver up uses.
 
 mod footprint;
 mod form;

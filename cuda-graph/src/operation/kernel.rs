@@ -5,7 +5,7 @@ use bytemuck::{NoUninit, Pod};
 use cudarc::driver::{CudaFunction, LaunchConfig};
 
 use super::{Describe, Functions, Operation, RawFunction};
-use crate::describe::{KernelCall, Late, Op, Work};
+use crate::describe::{KernelCall, LateArgument, Op, Work};
 use crate::driver::{self, FunctionFacts};
 use crate::error::unnamed;
 use crate::node::{Attributes, Kind};
@@ -37,7 +37,7 @@ pub struct Kernel {
     attributes: Attributes,
     arguments: Vec<u8>,
     sizes: Vec<usize>,
-    late: Vec<(usize, Late)>,
+    late: Vec<(usize, LateArgument)>,
     accesses: Vec<Access>,
     owners: Vec<Owner>,
 }
@@ -124,8 +124,10 @@ impl Kernel {
 
     fn pointer(mut self, access: Access) -> Self {
         let address = access.address().unwrap_or_else(|| {
-            self.late
-                .push((self.arguments.len(), Late::Address(self.accesses.len())));
+            self.late.push((
+                self.arguments.len(),
+                LateArgument::Address(self.accesses.len()),
+            ));
             0
         });
         self.also(access).arg(address)
@@ -145,7 +147,8 @@ impl Kernel {
     /// `extern "C" __device__ void cudaGraphSetConditional(unsigned long long, unsigned);`
     pub fn loop_handle(mut self) -> Self {
         self.attributes.sets_loop = true;
-        self.late.push((self.arguments.len(), Late::LoopHandle));
+        self.late
+            .push((self.arguments.len(), LateArgument::LoopHandle));
         self.arg(0_u64)
     }
 

@@ -34,7 +34,7 @@ impl Switchable for Fill {}
 pub(crate) trait Describe {
     const KIND: Kind;
 
-    /// Returns the op, and the nodes that go inside it. Errors are left unnamed.
+    /// Returns the op, and the nodes that go inside it. The caller adds the node's name to errors.
     fn describe(self, functions: &mut Functions) -> Result<(Op, Option<Graph>)>;
 }
 

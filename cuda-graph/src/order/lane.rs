@@ -28,19 +28,19 @@ pub(crate) struct Lane {
     /// The device is known to have passed every tick up to this one.
     passed: AtomicU64,
     state: Mutex<State>,
-    unused: Condvar,
+    call_ended: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     submitted: u64,
     recorded: u64,
-    /// Driver calls in progress on the stream, which a capture must not swallow.
+    /// Driver calls in progress on the stream, which must end before a capture begins.
     calls: usize,
     /// New calls are refused: a capture is open, or is waiting for `calls` to end.
     capturing: bool,
     /// The capture is open, and the event just before it has been recorded.
-    sealed: bool,
+    is_capture_open: bool,
 }
 
 fn thread_of(stream: &CudaStream) -> Option<u64> {
@@ -62,7 +62,7 @@ impl Lane {
             event: OnceLock::new(),
             passed: AtomicU64::new(0),
             state: Mutex::default(),
-            unused: Condvar::default(),
+            call_ended: Condvar::default(),
         };
         intern(&LANES, |lane| lane.serves(stream), make)
     }
@@ -80,7 +80,7 @@ impl Lane {
     }
 
     /// This lane, or the calling thread's if this is another's per-thread stream.
-    pub(crate) fn here(self: &Arc<Self>) -> Arc<Self> {
+    pub(crate) fn for_this_thread(self: &Arc<Self>) -> Arc<Self> {
         if self.serves(&self.stream) {
             self.clone()
         } else {
@@ -114,7 +114,7 @@ impl Lane {
         let mut state = self.state.lock();
         state.calls -= 1;
         if state.capturing {
-            self.unused.notify_all();
+            self.call_ended.notify_all();
         }
         result
     }
@@ -125,7 +125,7 @@ impl Lane {
         let mut state = self.state.lock();
         state.submitted += 1;
         let tick = state.submitted;
-        if state.sealed {
+        if state.is_capture_open {
             state.recorded = tick;
         } else if self.thread.is_some()
             && let Err(error) = self.record(&mut state)
@@ -151,7 +151,8 @@ impl Lane {
     fn record(&self, state: &mut State) -> Result<()> {
         let stream = StreamRef::of(&self.stream);
         self.context.bind()?;
-        // On another thread's lane, only work that ended in a foreign capture can lack its event.
+        // We cannot record on another thread's per-thread stream. That stream records at every
+        // mark, so an event is missing only if other code was capturing it then.
         if !self.serves(&self.stream) {
             return Err(Error::StreamCapturing);
         }
@@ -178,18 +179,18 @@ impl Lane {
         }
         state.capturing = true;
         while state.calls > 0 {
-            state = self.unused.wait(state);
+            state = self.call_ended.wait(state);
         }
         let begun = self.record(&mut state);
         let begun = begun.and_then(|()| StreamRef::of(&self.stream).begin_capture());
-        (state.capturing, state.sealed) = (begun.is_ok(), begun.is_ok());
+        (state.capturing, state.is_capture_open) = (begun.is_ok(), begun.is_ok());
         begun
     }
 
     /// Reopens the lane after the driver's capture has ended.
     pub(crate) fn capture_ended(&self) {
         let mut state = self.state.lock();
-        (state.capturing, state.sealed) = (false, false);
+        (state.capturing, state.is_capture_open) = (false, false);
     }
 }
 

@@ -11,7 +11,7 @@
 //! A launch holds its claimant's lock from seeing that list empty until it has stored its position,
 //! and revoking takes the same lock. So each launch either is waited for or sees the revocation.
 //!
-//! Locks are taken in the order turnstile, usage, claimant.
+//! Locks are taken in this order: the context's `claim_lock`, usage, claimant.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -21,8 +21,8 @@ use rustc_hash::FxHashMap;
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
-/// Readers on this many streams are remembered before the finished ones are looked for.
-const TIDY_FROM: usize = 16;
+/// Once an allocation's history has this many entries, those of finished work are removed.
+const PRUNE_FROM: usize = 16;
 
 /// A place in one stream's work.
 pub(crate) trait Position: Clone {
@@ -44,11 +44,11 @@ pub(crate) struct Usage<P>(Mutex<State<P>>);
 struct State<P> {
     /// The last write and the reads since, at most one of each for a lane.
     history: Vec<(P, bool)>,
-    holders: Vec<Holder<P>>,
+    claims: Vec<Claim<P>>,
     open: Vec<Opener>,
 }
 
-struct Holder<P> {
+struct Claim<P> {
     claimant: Arc<Mutex<Claimant<P>>>,
     writes: bool,
     launches_before: u64,
@@ -57,17 +57,17 @@ struct Holder<P> {
 struct Claimant<P> {
     last: Option<P>,
     launches: u64,
-    unclaimed: Keys,
+    unclaimed: KeySet,
 }
 
-/// A set that gives up any key, or a named one, in constant time, and keeps its memory.
+/// A set with `pop` and `remove` in constant time, which keeps its capacity when emptied.
 #[derive(Default)]
-struct Keys {
+struct KeySet {
     keys: Vec<usize>,
     places: FxHashMap<usize, usize>,
 }
 
-impl Keys {
+impl KeySet {
     fn push(&mut self, key: usize) {
         self.places.entry(key).or_insert_with(|| {
             self.keys.push(key);
@@ -97,7 +97,7 @@ impl<P> Default for Usage<P> {
     fn default() -> Self {
         Self(Mutex::new(State {
             history: Vec::new(),
-            holders: Vec::new(),
+            claims: Vec::new(),
             open: Vec::new(),
         }))
     }
@@ -115,7 +115,7 @@ impl<P: Position> State<P> {
             Some((known, _)) if known.tick() >= position.tick() => {}
             Some((known, _)) => *known = position,
             None => {
-                if self.history.len() >= TIDY_FROM {
+                if self.history.len() >= PRUNE_FROM {
                     self.history.retain(|(known, _)| !known.is_past());
                 }
                 self.history.push((position, writes));
@@ -123,23 +123,23 @@ impl<P: Position> State<P> {
         }
     }
 
-    fn revoke(&mut self, key: usize, is_revoked: impl Fn(&Holder<P>) -> bool) {
-        while let Some(index) = self.holders.iter().position(&is_revoked) {
-            let holder = self.holders.swap_remove(index);
-            let mut claimant = holder.claimant.lock();
+    fn revoke(&mut self, key: usize, is_revoked: impl Fn(&Claim<P>) -> bool) {
+        while let Some(index) = self.claims.iter().position(&is_revoked) {
+            let claim = self.claims.swap_remove(index);
+            let mut claimant = claim.claimant.lock();
             claimant.unclaimed.push(key);
-            let launched = claimant.launches > holder.launches_before;
+            let launched = claimant.launches > claim.launches_before;
             let last = claimant.last.clone().filter(|_| launched);
             drop(claimant);
             if let Some(last) = last {
-                self.remember(last, holder.writes);
+                self.remember(last, claim.writes);
             }
         }
     }
 
     fn revoke_conflicting(&mut self, key: usize, writes: bool) {
-        // A writer is the only holder, so a reader need not look at all the other readers.
-        if writes || self.holders.first().is_some_and(|holder| holder.writes) {
+        // A writer's claim is the only one, so a reader need not look at all the other readers.
+        if writes || self.claims.first().is_some_and(|claim| claim.writes) {
             self.revoke(key, |_| true);
         }
     }
@@ -206,7 +206,7 @@ impl<P: Position> Claims<P> {
             claimant: Arc::new(Mutex::new(Claimant {
                 last: None,
                 launches: 0,
-                unclaimed: Keys::default(),
+                unclaimed: KeySet::default(),
             })),
             uses: FxHashMap::default(),
         }
@@ -258,7 +258,7 @@ impl<P: Position> Claims<P> {
     }
 
     fn give_up(claimant: &Arc<Mutex<Claimant<P>>>, usage: &Usage<P>) {
-        let is_ours = |holder: &Holder<P>| Arc::ptr_eq(&holder.claimant, claimant);
+        let is_ours = |claim: &Claim<P>| Arc::ptr_eq(&claim.claimant, claimant);
         usage.0.lock().revoke(usage.key(), is_ours);
     }
 
@@ -273,32 +273,33 @@ impl<P: Position> Claims<P> {
     #[inline]
     pub(crate) fn launch(
         &mut self,
-        turnstile: &Mutex<()>,
+        claim_lock: &Mutex<()>,
         wait: impl Fn(&P) -> Result<()>,
         submit: impl FnOnce() -> Result<P>,
     ) -> Result<()> {
-        // A claim promises that its waits precede the next launch, which may use another stream.
-        (self.try_launch(turnstile, wait, submit)).inspect_err(|_| self.give_up_all())
+        // A standing claim means that the next launch need not wait again. After a failure that
+        // launch may use another stream, which has not waited, so give up every claim.
+        (self.try_launch(claim_lock, wait, submit)).inspect_err(|_| self.give_up_all())
     }
 
     #[inline]
     fn try_launch(
         &self,
-        turnstile: &Mutex<()>,
+        claim_lock: &Mutex<()>,
         wait: impl Fn(&P) -> Result<()>,
         submit: impl FnOnce() -> Result<P>,
     ) -> Result<()> {
-        let mut turn = None;
+        let mut claiming = None;
         let mut claimant = self.claimant.lock();
         while let Some(key) = claimant.unclaimed.pop() {
             let launches = claimant.launches;
             drop(claimant);
-            turn.get_or_insert_with(|| turnstile.lock());
+            claiming.get_or_insert_with(|| claim_lock.lock());
             let claimed = self.claim(key, launches, &wait);
             claimant = self.claimant.lock();
             claimed.inspect_err(|_| claimant.unclaimed.push(key))?;
         }
-        drop(turn);
+        drop(claiming);
         if let Some(last) = &claimant.last {
             wait(last)?;
         }
@@ -316,7 +317,7 @@ impl<P: Position> Claims<P> {
         }
         state.revoke_conflicting(key, writes);
         state.conflicts(writes).try_for_each(wait)?;
-        state.holders.push(Holder {
+        state.claims.push(Claim {
             claimant: self.claimant.clone(),
             writes,
             launches_before: launches,

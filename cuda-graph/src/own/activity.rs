@@ -60,7 +60,7 @@ impl Activity {
     /// Returns whether this thread's capture has ended.
     #[cold]
     pub(crate) fn ask_capture_to_end() -> bool {
-        // A call that it makes before it has ended the capture must not start it again.
+        // `give_way` may itself make a refused call, which must not call it recursively.
         if let Some(give_way) = GIVE_WAY.get()
             && !IS_GIVING_WAY.replace(true)
         {

@@ -4,8 +4,8 @@
 //! safe anywhere: under a lock, in a capture, in a callback or on a driver thread. The destructor
 //! runs later, in [`reclaim`](crate::reclaim()).
 //!
-//! The user's values go after this crate's own. The drop of one may wait until the driver graphs
-//! that hold its work are gone, as that of an NCCL communicator does.
+//! The user's values are dropped after this crate's own. The drop of a user's value may wait until
+//! the driver graphs that hold its work are gone, as that of an NCCL communicator does.
 
 mod activity;
 mod release_queue;
@@ -47,7 +47,7 @@ pub fn release_later(value: impl Send + 'static) {
 }
 
 /// Runs user code that must not unwind into its caller, and returns a panic's message.
-pub(crate) fn contain(code: impl FnOnce()) -> Result<(), String> {
+pub(crate) fn catch_panic(code: impl FnOnce()) -> Result<(), String> {
     panic::catch_unwind(AssertUnwindSafe(code)).map_err(|panic: Box<dyn Any + Send>| {
         let message = (panic.downcast_ref::<&str>().map(|text| (*text).to_owned()))
             .or_else(|| panic.downcast_ref::<String>().cloned())

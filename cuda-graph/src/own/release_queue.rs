@@ -7,7 +7,7 @@ use crate::sync::{Condvar, Mutex};
 
 /// How many captures may start ahead of queued values before the next one lets them go first.
 const MAX_OVERTAKES: usize = 32;
-/// How long it waits for that. An open capture may itself be waiting for this thread.
+/// How long that capture waits at most. An open capture may itself be waiting for this thread.
 const GIVE_WAY_FOR: Duration = Duration::from_millis(20);
 
 /// Values that wait to be released.

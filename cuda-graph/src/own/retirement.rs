@@ -13,7 +13,8 @@ pub(crate) trait Fence {
     fn wait(&self) -> Result<()>;
 }
 
-/// Replaced owners, by the place `K` that they had, behind the last launch that could use them.
+/// Replaced owners, each held until the last launch that could use it has ended. `K` names the
+/// place that an owner had, such as its node.
 ///
 /// An executable's launches run in order, so fences pass from the front. An update first calls
 /// `make_room`, which may fail, then the driver, and then `retire`, which cannot fail. Both take the

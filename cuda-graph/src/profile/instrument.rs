@@ -30,13 +30,13 @@ pub(crate) struct Instrumented {
     pub(crate) graph: Graph,
     /// Where the disabled nodes are in `graph`.
     pub(crate) disabled: BTreeSet<Site>,
-    /// They are right after one launch of `graph`, on its stream and from this thread.
+    /// They are valid after one launch of `graph`, on its stream and from this thread.
     pub(crate) readings: Readings,
 }
 
 pub(crate) fn instrument(graph: &Graph, disabled: &BTreeSet<Site>) -> Result<Instrumented> {
     let original = &*graph.description;
-    if let Some(index) = (original.nodes.iter()).position(|node| node.op.is_single_use()) {
+    if let Some(index) = original.first_single_use() {
         return Err(Problem::SingleUse.at(original.name(index)));
     }
     let context = graph.home.lane().context();
@@ -73,7 +73,7 @@ pub(super) struct Copier<'a> {
     clock: Clock,
     log: u64,
     layout: &'a mut Layout,
-    /// The executable's bindings keep the clock's module loaded, so this stands for nothing.
+    /// The executable's bindings keep the clock's module loaded, so this owner is empty.
     module: Owner,
     pub(super) copy: Description,
     /// For each node of the original, its index in the copy.
@@ -166,7 +166,8 @@ impl<'a> Copier<'a> {
                 let stamped = self.segment(index, recording);
                 let stamped = stamped.map_err(|error| blame(error, || original.name(index)))?;
                 let mut op = Op::new(Work::Segment(Arc::new(stamped)), node.op.accesses.clone());
-                // Deferred, the original's graph could outlast a kept value that waits for it.
+                // Not deferred, or the original's graph could outlast a kept value whose drop waits
+                // for that graph.
                 op.owners.push(Owner::shared(node.op.clone()));
                 Arc::new(op)
             }

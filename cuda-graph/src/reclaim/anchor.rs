@@ -41,7 +41,8 @@ impl<T: Send + 'static> Anchored<T> {
         self.until = end.filter(|_| self.is_used);
     }
 
-    /// The same for two values that must go together, this one first. Both can then only be dropped.
+    /// Like `hold_until`, for two values that must be dropped together, this one first. It takes
+    /// both values, so neither may be used afterwards.
     pub(crate) fn hold_with<U: Send>(&mut self, other: &mut Anchored<U>, end: Option<Mark>) {
         let mut both = Anchored::new((self.value.take(), other.value.take()));
         both.is_used = self.is_used || other.is_used;
@@ -73,7 +74,7 @@ impl<T: Send + 'static> Drop for Anchored<T> {
         if let Some(end) = self.until.take() {
             let value: Payload = Box::new(self.value.take());
             let value = Mutex::new(Some(value));
-            QUEUE.push(Box::new(Parting(Arc::new(Held { end, value }))));
+            QUEUE.push(Box::new(Handover(Arc::new(Held { end, value }))));
         }
     }
 }
@@ -87,7 +88,7 @@ struct Held {
 /// What user objects hold. The driver releases one on its own thread, some time after the launch.
 static WITH_DRIVER: LazyLock<Mutex<Vec<Weak<Held>>>> = LazyLock::new(Mutex::default);
 
-fn list(held: &Arc<Held>) {
+fn register(held: &Arc<Held>) {
     let mut listed = WITH_DRIVER.lock();
     if listed.len() == listed.capacity() {
         listed.retain(|held| held.strong_count() > 0);
@@ -106,16 +107,17 @@ pub(super) fn recall_ended() {
     }
 }
 
-/// Waits in the release queue for a moment at which the driver can be called.
-struct Parting(Arc<Held>);
+/// Waits in the release queue until the driver can be called. Its drop then hands the value to a
+/// user object, if the launch is still running.
+struct Handover(Arc<Held>);
 
 /// The user object's payload.
-struct Kept {
+struct HeldByDriver {
     launch_end: Event,
     _held: Arc<Held>,
 }
 
-impl Drop for Kept {
+impl Drop for HeldByDriver {
     /// Nothing promises that an empty graph waits for its stream. If it has, this returns at once.
     fn drop(&mut self) {
         if let Err(error) = self.launch_end.synchronize() {
@@ -124,7 +126,7 @@ impl Drop for Kept {
     }
 }
 
-impl Parting {
+impl Handover {
     fn hand_to_driver(&self) -> Result<()> {
         let context = self.0.end.context();
         context.bind()?;
@@ -138,12 +140,12 @@ impl Parting {
         unsafe { keeper.add(&[], &NodeParams::Empty) }?;
         let launch_end = Event::new(context.cudarc())?;
         launch_end.record(stream.get())?;
-        let kept = Kept {
+        let payload = HeldByDriver {
             launch_end,
             _held: self.0.clone(),
         };
-        list(&self.0);
-        keeper.attach(&user_object(kept)?)?;
+        register(&self.0);
+        keeper.attach(&user_object(payload)?)?;
         let mut keeper =
             RawExecutable::new(keeper, 0, None).map_err(|rejection| rejection.error)?;
         // The driver frees a running executable later, outside our lock, so no link may be left.
@@ -153,7 +155,7 @@ impl Parting {
     }
 }
 
-impl Drop for Parting {
+impl Drop for Handover {
     fn drop(&mut self) {
         if self.0.end.has_passed() {
             return;

@@ -3,9 +3,9 @@
 mod anchor;
 
 use crate::context::Context;
-use crate::driver::Aside;
+use crate::driver::RelaxedMode;
 use crate::order::Lane;
-use crate::own::{Activity, QUEUE, contain};
+use crate::own::{Activity, QUEUE, catch_panic};
 
 pub(crate) use self::anchor::Anchored;
 
@@ -33,10 +33,10 @@ pub(crate) fn drain() {
     QUEUE.drain(|batch| {
         let _releasing = Activity::Releasing.enter();
         // Without a driver there is no capture to protect.
-        let _aside = Aside::enter().ok();
+        let _relaxed = RelaxedMode::enter().ok();
         let current = Context::current();
         for payload in batch {
-            if let Err(message) = contain(|| drop(payload)) {
+            if let Err(message) = catch_panic(|| drop(payload)) {
                 tracing::error!(?message, "a kept value panicked when it was dropped");
             }
         }

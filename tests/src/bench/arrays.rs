@@ -103,13 +103,7 @@ fn cg_case(n: usize) -> Result<Vec<Measurement>> {
     let start = Instant::now();
     let expected = cg_eager(&b, PASSES);
     let us = start.elapsed().as_secs_f64() * 1e6 / f64::from(PASSES);
-    let eager = Measurement {
-        variant: "eager",
-        median_us: us,
-        p10_us: us,
-        p90_us: us,
-        samples: 1,
-    };
+    let eager = Measurement::of("eager", vec![us]);
     let checked = |x: Array2<f64>| {
         let error = ((&x - &expected).pow2().sum() / expected.pow2().sum()).sqrt();
         ensure!(

@@ -11,7 +11,7 @@ use super::{
 };
 
 const TRIES: usize = 20;
-/// Leaves f16 room for other inputs than those that were tried.
+/// Far below f16's limit, so that inputs other than those that were tried do not overflow.
 const LARGEST_MAGNITUDE: f64 = 300.0;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -176,7 +176,7 @@ impl<'a> Generator<'a> {
         (0..self.rng.usize(..3)).for_each(|_| self.add_any());
         (0..TRIES).find_map(|_| self.try_to_add(centre, self.latest()))?;
         (0..self.rng.usize(1..4)).for_each(|_| self.add_any());
-        // Whatever no instruction works on, and some values that others do.
+        // The outputs are the values that no instruction works on, and a few of the others.
         for value in 1..=self.latest() {
             if self.program.instructions.iter().all(|it| it.x != value) || self.rng.u8(..8) == 0 {
                 self.program.outputs.push(value);

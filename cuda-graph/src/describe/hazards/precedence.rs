@@ -67,7 +67,7 @@ impl Precedence {
     }
 
     /// Whether the node `later` waits for the node `earlier`, by any path.
-    pub(super) fn holds(&self, earlier: usize, later: usize) -> bool {
+    pub(super) fn precedes(&self, earlier: usize, later: usize) -> bool {
         let (earlier, later) = (self.step(earlier), self.step(later));
         earlier < later && !self.are_unordered(earlier, later)
     }
@@ -207,7 +207,8 @@ impl Paths {
         &self.followers[self.starts[step]..self.starts[step + 1]]
     }
 
-    /// For each step, whether all earlier ones lead to it. They do if none's first edge passes it.
+    /// For each step, whether all earlier ones lead to it. They do unless some earlier step has no
+    /// follower at or before this one.
     fn follows_all(&self) -> Vec<bool> {
         let mut farthest = 0;
         let answer = |step| {
@@ -223,8 +224,9 @@ impl Paths {
         (place..place + size).contains(&self.subtrees[to].0)
     }
 
-    /// Tries one edge for each item, which says whether a path has been found. If it ends first,
-    /// there is none. `from` must not be on the tree's path to `to`.
+    /// A depth-first search that tries one edge for each item. An item is true if a path has been
+    /// found, and there is no path if the iterator ends without one. `from` must not be on the
+    /// tree's path to `to`.
     fn search(&self, from: usize, to: usize) -> impl Iterator<Item = bool> {
         let onward = |step: usize| self.followers(self.run_ends[step]).iter();
         let (mut stack, mut seen) = (vec![onward(from)], FxHashSet::default());

@@ -109,7 +109,7 @@ proptest! {
             let new = kernel("k", Vec::from_iter(accesses.iter().map(access)));
             let old = sketch.0.swap(index.into(), Some(new.into())).unwrap();
             let races = has_race(&sketch);
-            prop_assert_eq!(sketch.verdict().contains("no fixed order"), races);
+            prop_assert_eq!(sketch.finish_error().contains("no fixed order"), races);
             checker.remove(&sketch.0, index, &old);
             prop_assert_eq!(checker.add(&sketch.0, index, &sketch.0.nodes[index].op).is_err(), races);
             if races {
@@ -202,14 +202,14 @@ fn a_race_names_both_nodes_however_deep_they_are() {
     sketch.add("else", fill(x.writes(8..16)), Some((branch, 1)), &[]);
     sketch.add("else too", fill(x.writes(0..8)), Some((branch, 1)), &[]);
     assert_eq!(
-        sketch.verdict(),
+        sketch.finish_error(),
         "",
         "the bodies of one conditional never run together"
     );
 
     sketch.add("reader", kernel("k", [x.reads(12..20)]), None, &[]);
     assert_eq!(
-        sketch.verdict(),
+        sketch.finish_error(),
         "fill \"else\" and kernel \"reader\" touch the same memory, one of them writing, in no \
          fixed order: make one depend on the other"
     );
@@ -235,15 +235,15 @@ fn lifetime(use_after: &[usize], free_after: &[usize]) -> Sketch {
 #[test]
 fn a_temporary_is_used_only_between_its_allocation_and_its_free() {
     let dead = "kernel \"use\": it uses a temporary that is not allocated";
-    assert_eq!(lifetime(&[0], &[1]).verdict(), "");
-    assert!(lifetime(&[], &[0, 1]).verdict().starts_with(dead));
-    assert!(lifetime(&[0], &[0]).verdict().starts_with(dead));
-    assert!(lifetime(&[2], &[0]).verdict().starts_with(dead));
+    assert_eq!(lifetime(&[0], &[1]).finish_error(), "");
+    assert!(lifetime(&[], &[0, 1]).finish_error().starts_with(dead));
+    assert!(lifetime(&[0], &[0]).finish_error().starts_with(dead));
+    assert!(lifetime(&[2], &[0]).finish_error().starts_with(dead));
 
     let mut freed_twice = lifetime(&[0], &[1]);
     let again = freed_twice.0.nodes[2].op.accesses.clone();
     freed_twice.then("again", Op::new(Work::Free, again));
-    assert!(freed_twice.verdict().starts_with("free \"again\""));
+    assert!(freed_twice.finish_error().starts_with("free \"again\""));
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn a_temporary_belongs_to_the_body_that_allocates_it() {
         let owner = sketch.then("", conditional(Control::While { max_passes: None }));
         sketch.add("inner", inside(&t), Some((owner, 0)), &[]);
         sketch.then("outer", fill(t.writes(0..4)));
-        sketch.verdict()
+        sketch.finish_error()
     };
     assert_eq!(in_loop(|t| fill(t.writes(0..4)), Some(alloc)), "");
     assert!(in_loop(alloc, None).starts_with("fill \"outer\": it uses a temporary"));
@@ -268,5 +268,8 @@ fn two_copies_of_a_child_have_separate_temporaries() {
         parent.add("", Op::new(Work::Child, Vec::new()), None, &[]);
         parent.0.embed(&child.0).unwrap();
     }
-    assert_eq!((parent.0.nodes.len(), parent.verdict()), (8, String::new()));
+    assert_eq!(
+        (parent.0.nodes.len(), parent.finish_error()),
+        (8, String::new())
+    );
 }

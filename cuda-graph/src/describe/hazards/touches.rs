@@ -46,6 +46,7 @@ pub(super) struct Area {
     pub(super) alloc: Option<usize>,
 }
 
+/// One access of one step, as the index holds it.
 pub(super) struct Touch {
     pub(super) area: Area,
     /// Never empty.
@@ -65,7 +66,7 @@ impl Shelf {
     }
 }
 
-/// A footprint in half the bytes, which is what the time of a large index depends on.
+/// A footprint stored in half the bytes. A large index's speed depends on the size of its keys.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Group {
     offset: usize,
@@ -144,13 +145,13 @@ impl Touches {
     }
 
     /// The step of a touch that conflicts with `touch`, and `is_unordered` with it.
-    pub(super) fn find_rival(
+    pub(super) fn find_race(
         &self,
         touch: &Touch,
         is_unordered: impl Fn(usize) -> bool,
     ) -> Option<usize> {
         let shelves = self.areas.get(&touch.area)?;
-        let is_rival = |step: &usize| {
+        let races = |step: &usize| {
             super::count_work();
             is_unordered(*step)
         };
@@ -160,14 +161,14 @@ impl Touches {
                 for group in self.overlapping(shelf, scale, touch.footprint) {
                     let before = self.latest_before(writes, group, touch.step);
                     let after = self.steps_from(writes, group, touch.step).next();
-                    let rival = match mode {
-                        Mode::Write => before.into_iter().chain(after).find(is_rival),
+                    let racing = match mode {
+                        Mode::Write => before.into_iter().chain(after).find(races),
                         _ => (self.steps_from(shelf, group, before.unwrap_or(0)))
                             .take_while(|&step| after.is_none_or(|after| step < after))
-                            .find(is_rival),
+                            .find(races),
                     };
-                    if rival.is_some() {
-                        return rival;
+                    if racing.is_some() {
+                        return racing;
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! Makes the branches of a captured graph run one after another.
 
-use super::steps::in_order;
+use super::work::in_order;
 use super::{NodeRef, edges_between};
 use crate::Result;
 use crate::driver::{GraphRef, Handle};

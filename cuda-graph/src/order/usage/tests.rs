@@ -20,13 +20,13 @@ impl Position for At {
 }
 
 /// Launches to `end`, and returns what the launch waited for.
-fn launch(claims: &mut Claims<At>, turnstile: &Mutex<()>, end: At) -> Result<Vec<At>> {
+fn launch(claims: &mut Claims<At>, claim_lock: &Mutex<()>, end: At) -> Result<Vec<At>> {
     let waited = RefCell::new(Vec::new());
     let wait = |position: &At| {
         waited.borrow_mut().push(*position);
         Ok(())
     };
-    claims.launch(turnstile, wait, || Ok(end))?;
+    claims.launch(claim_lock, wait, || Ok(end))?;
     Ok(waited.into_inner())
 }
 
@@ -87,7 +87,7 @@ mod sequential {
         ) {
             let buffers = [(); 3].map(|()| Arc::new(Usage::default()));
             let mut executables = [(); 2].map(|()| (Claims::new(), Vec::new()));
-            let (turnstile, mut device) = (Mutex::default(), Device::default());
+            let (claim_lock, mut device) = (Mutex::default(), Device::default());
             for (step, executable, buffer, lane, writes) in steps {
                 let (claims, touches) = &mut executables[executable];
                 let opener = Opener { lane_id: Some(lane), writes };
@@ -105,13 +105,13 @@ mod sequential {
                         buffers[buffer].close(opener, Some(device.next(lane)));
                         device.run(lane, &waited, &[(buffer, writes)]);
                     }
-                    4 => prop_assert!(claims.launch(&turnstile, |_| Ok(()), || Err(Error::Busy)).is_err()),
+                    4 => prop_assert!(claims.launch(&claim_lock, |_| Ok(()), || Err(Error::Busy)).is_err()),
                     5 if writes => {
                         claims.clear();
                         touches.clear();
                     }
                     _ => {
-                        let waited = launch(claims, &turnstile, device.next(lane)).unwrap();
+                        let waited = launch(claims, &claim_lock, device.next(lane)).unwrap();
                         device.run(lane, &waited, touches);
                     }
                 }
@@ -122,7 +122,7 @@ mod sequential {
     #[test]
     fn a_repeated_launch_waits_only_for_what_changed() {
         let buffers = [(); 100].map(|()| Arc::new(Usage::default()));
-        let (turnstile, mut claims) = (Mutex::default(), Claims::new());
+        let (claim_lock, mut claims) = (Mutex::default(), Claims::new());
         let writer = Opener {
             lane_id: Some(1),
             writes: true,
@@ -136,16 +136,16 @@ mod sequential {
             claims.add(buffer, false);
         }
         assert_eq!(
-            launch(&mut claims, &turnstile, At(0, 1)).unwrap().len(),
+            launch(&mut claims, &claim_lock, At(0, 1)).unwrap().len(),
             100
         );
         assert_eq!(
-            launch(&mut claims, &turnstile, At(0, 2)).unwrap(),
+            launch(&mut claims, &claim_lock, At(0, 2)).unwrap(),
             [At(0, 1)]
         );
         write(&buffers[7], 2);
         assert_eq!(
-            launch(&mut claims, &turnstile, At(0, 3)).unwrap(),
+            launch(&mut claims, &claim_lock, At(0, 3)).unwrap(),
             [At(1, 2), At(0, 2)]
         );
     }
@@ -153,12 +153,12 @@ mod sequential {
     #[test]
     fn an_open_guard_refuses_whatever_it_cannot_be_ordered_with() {
         let buffer = Arc::new(Usage::default());
-        let (turnstile, mut claims) = (Mutex::default(), Claims::new());
+        let (claim_lock, mut claims) = (Mutex::default(), Claims::new());
         claims.add(&buffer, false);
         let on = |lane_id, writes| Opener { lane_id, writes };
         buffer.open(on(Some(0), true)).unwrap();
         assert!(matches!(
-            launch(&mut claims, &turnstile, At(0, 1)),
+            launch(&mut claims, &claim_lock, At(0, 1)),
             Err(Error::Busy)
         ));
         assert!(matches!(buffer.open(on(Some(1), false)), Err(Error::Busy)));
@@ -166,7 +166,7 @@ mod sequential {
         buffer.open(on(Some(0), false)).unwrap();
         buffer.close(on(Some(0), true), Some(At(0, 1)));
         assert_eq!(
-            launch(&mut claims, &turnstile, At(1, 1)).unwrap(),
+            launch(&mut claims, &claim_lock, At(1, 1)).unwrap(),
             [At(0, 1)]
         );
     }
@@ -183,9 +183,9 @@ mod loom_tests {
     fn pinned_memory_is_never_open_to_the_host_and_a_launch_at_once() {
         loom::model(|| {
             let pinned = Arc::new(Usage::default());
-            let (turnstile, mut claims) = (Mutex::default(), Claims::new());
+            let (claim_lock, mut claims) = (Mutex::default(), Claims::new());
             claims.add(&pinned, false);
-            launch(&mut claims, &turnstile, At(0, 1)).unwrap();
+            launch(&mut claims, &claim_lock, At(0, 1)).unwrap();
 
             // The host never closes its guard, so a launch can only have come before it.
             let host = thread::spawn(move || {
@@ -194,7 +194,7 @@ mod loom_tests {
                     writes: true,
                 })
             });
-            let launched = launch(&mut claims, &turnstile, At(0, 2)).is_ok();
+            let launched = launch(&mut claims, &claim_lock, At(0, 2)).is_ok();
             let awaited = host.join().unwrap().unwrap();
             assert_eq!(awaited, [At(0, if launched { 2 } else { 1 })]);
         });
@@ -205,7 +205,7 @@ mod loom_tests {
     fn a_first_launch_is_refused_by_an_open_host_guard_or_awaited_by_it() {
         loom::model(|| {
             let pinned = Arc::new(Usage::default());
-            let (turnstile, mut claims) = (Mutex::default(), Claims::new());
+            let (claim_lock, mut claims) = (Mutex::default(), Claims::new());
             claims.add(&pinned, true);
             let contents = Arc::new(UnsafeCell::new(()));
 
@@ -225,11 +225,11 @@ mod loom_tests {
                 contents.with_mut(|_| ());
                 Ok(At(0, 1))
             };
-            let launched = claims.launch(&turnstile, |_| Ok(()), submit);
+            let launched = claims.launch(&claim_lock, |_| Ok(()), submit);
             let awaited = host.join().unwrap();
             if launched.is_err() {
                 assert_eq!(awaited, []);
-                claims.launch(&turnstile, |_| Ok(()), submit).unwrap();
+                claims.launch(&claim_lock, |_| Ok(()), submit).unwrap();
             }
             let next_guard = Opener {
                 lane_id: None,

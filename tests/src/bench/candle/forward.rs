@@ -110,8 +110,8 @@ fn measure<const N: usize>(
         Variant::new("eager", || finish(step(inputs)?), read),
         Variant::new("replay", || finish(graphed.run(inputs)?), read),
         Variant::new("optimized", || finish(fused.run(inputs)?), read).tolerance(tolerance),
-        // It works on the inputs that `replay` copied in, and leaves its output in the runner's
-        // memory, where only `replay` can read it.
+        // It works on the same inputs as `replay`, and leaves its output in the runner's memory,
+        // where only `replay` can read it.
         Variant::yardstick("driver", launch),
     ];
     if runners == Runners::Both {

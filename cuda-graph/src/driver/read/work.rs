@@ -15,15 +15,15 @@ use crate::node::{Attributes, Kind};
 use crate::{Problem, Result};
 
 /// The work of one captured node.
-pub(crate) struct Step {
+pub(crate) struct NodeWork {
     /// The position of the node, or of the captured child that holds it.
     pub(crate) part: usize,
-    /// A kernel's lacks the sizes of its arguments, which it could only borrow.
+    /// For a kernel this lacks the sizes of the arguments, which it can only borrow from `sizes`.
     params: NodeParams<'static>,
     sizes: Vec<usize>,
 }
 
-impl Step {
+impl NodeWork {
     pub(crate) fn params(&self) -> NodeParams<'_> {
         match self.params {
             NodeParams::Kernel {
@@ -51,19 +51,19 @@ impl NodeRef<'_> {
 }
 
 /// Every node at every depth, in an order that respects the edges.
-pub(crate) fn steps(graph: GraphRef<'_>) -> Result<Vec<Step>> {
+pub(crate) fn work_in_order(graph: GraphRef<'_>) -> Result<Vec<NodeWork>> {
     let (nodes, mut functions) = (NodeRef::all(graph)?, FxHashMap::default());
-    let mut steps = Vec::new();
+    let mut all = Vec::new();
     for part in in_order(nodes.len(), &outline(graph)?.edges)? {
         let node = nodes[part];
         if node.kind()? == Kind::CapturedChild {
-            let inner = self::steps(node.child()?)?;
-            steps.extend(inner.into_iter().map(|step| Step { part, ..step }));
+            let inner = self::work_in_order(node.child()?)?;
+            all.extend(inner.into_iter().map(|work| NodeWork { part, ..work }));
         } else {
-            steps.push(step(node, part, &mut functions)?);
+            all.push(read_work(node, part, &mut functions)?);
         }
     }
-    Ok(steps)
+    Ok(all)
 }
 
 /// The work of `node`, which is at position `part` of `graph`.
@@ -71,15 +71,19 @@ pub(crate) fn steps(graph: GraphRef<'_>) -> Result<Vec<Step>> {
 /// # Safety
 ///
 /// `node` must be a node of `graph`, at any depth.
-pub(crate) unsafe fn step_of(graph: GraphRef<'_>, node: NodeHandle, part: usize) -> Result<Step> {
-    step(NodeRef(node.0, graph), part, &mut FxHashMap::default())
+pub(crate) unsafe fn work_of(
+    graph: GraphRef<'_>,
+    node: NodeHandle,
+    part: usize,
+) -> Result<NodeWork> {
+    read_work(NodeRef(node.0, graph), part, &mut FxHashMap::default())
 }
 
-fn step(
+fn read_work(
     node: NodeRef<'_>,
     part: usize,
     functions: &mut FxHashMap<CUfunction, FunctionFacts>,
-) -> Result<Step> {
+) -> Result<NodeWork> {
     let mut sizes = Vec::new();
     let params = match node.kind()? {
         Kind::Kernel => {
@@ -113,14 +117,15 @@ fn step(
         // The driver has lent the arguments in no form that we know.
         return Err(unnamed(Problem::NeedsDriverGraph));
     }
-    Ok(Step {
+    Ok(NodeWork {
         part,
         params,
         sizes,
     })
 }
 
-/// A graph that was built by hand need not have its nodes in order, and can even have a cycle.
+/// Sorts the nodes topologically. A graph that was built by hand need not have its nodes in order,
+/// and can even have a cycle.
 pub(super) fn in_order(nodes: usize, edges: &[(usize, usize, bool)]) -> Result<Vec<usize>> {
     let (mut waiting_for, mut followers) = (vec![0; nodes], vec![Vec::new(); nodes]);
     for &(from, to, _) in edges {
