@@ -112,27 +112,27 @@ impl Error {
 
     /// Whether candle has found no device memory.
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        let is_it = |error: &_| {
+        let is_match = |error: &_| {
             let out_of_memory = cuda_graph::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
             matches!(error, cuda_graph::Error::Driver(error) if error.code == out_of_memory.0)
         };
-        matches!(self, Self::Candle(error) if has_cause(error, is_it))
+        matches!(self, Self::Candle(error) if has_cause(error, is_match))
     }
 }
 
-/// Whether `error` comes from one of the driver's or the core's that `is_it`.
-fn has_cause(error: &candle_core::Error, is_it: fn(&cuda_graph::Error) -> bool) -> bool {
+/// Whether `error` wraps an error of the driver or the core for which `is_match` holds.
+fn has_cause(error: &candle_core::Error, is_match: fn(&cuda_graph::Error) -> bool) -> bool {
     use candle_core::Error::{Context, WithBacktrace, WithPath};
     match error {
         Context { inner, .. } | WithBacktrace { inner, .. } | WithPath { inner, .. } => {
-            has_cause(inner, is_it)
+            has_cause(inner, is_match)
         }
         candle_core::Error::Cuda(error) => {
             #[cfg(feature = "cuda")]
             if let Some(candle_core::cuda::CudaError::Cuda(error)) = error.downcast_ref() {
-                return is_it(&(*error).into());
+                return is_match(&(*error).into());
             }
-            error.downcast_ref().is_some_and(is_it)
+            error.downcast_ref().is_some_and(is_match)
         }
         _ => false,
     }

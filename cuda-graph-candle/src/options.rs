@@ -19,8 +19,8 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Copies a call's outputs, which may be views of state that later calls change. One for whose
-    /// copy there is no room stays what the step has returned.
+    /// Copies a call's outputs, which may be views of state that later calls change. If there is no
+    /// room for a copy, that output is returned uncopied.
     pub(crate) fn own(&self, outputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         if self.skips_copies {
             return Ok(outputs);

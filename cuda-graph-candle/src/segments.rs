@@ -143,7 +143,8 @@ impl Segments {
             });
         }
         let flag = Buffer::zeros(builder.stream(), 1)?;
-        // A fork of one branch takes the test back if the body fails.
+        // A fork with one branch is used for its rollback: if the body fails, the test is removed
+        // too.
         let added = builder.fork(|fork| {
             fork.branch(|g| {
                 self.runner.test(g, condition, &flag)?;

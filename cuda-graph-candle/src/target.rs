@@ -58,6 +58,6 @@ pub struct MemoryUse {
     pub arena: usize,
     /// The most that temporaries have needed at one time.
     pub peak_live: usize,
-    /// The largest of the pieces in which the arena has grown.
+    /// The largest of the chunks in which the arena has grown.
     pub largest_chunk: usize,
 }

@@ -226,7 +226,7 @@ pub(crate) fn from_nvrtc(error: nvrtc::Error) -> Error {
     }
 }
 
-/// Not a `From`, which would make the compiler's type part of our API.
+/// Not `From`, which would put the compiler's error in the public API.
 pub(crate) fn too_large(OutOfMemory(shape): OutOfMemory) -> Error {
     Error::TooLarge { shape }
 }

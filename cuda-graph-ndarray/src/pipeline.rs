@@ -13,7 +13,7 @@ use ndarray::Ix0;
 use crate::backend::Backend;
 use crate::device_array::{Resident, Storage};
 use crate::error::{Error, Result, too_large};
-use crate::gpu::{How, Runner};
+use crate::gpu::{RunKind, Runner};
 use crate::report::{Mode, Plan, Report};
 use crate::signature::{Arrays, Input, Output, Sink, Source};
 use crate::trace::{Sites, Tracer, trace};
@@ -60,7 +60,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
     /// work on these elements, or a failure of the backend. The pipeline stays usable.
     #[track_caller]
     pub fn run(&mut self, inputs: impl Input<I>) -> Result<O::Host> {
-        self.run_to_host(inputs, How::Launch)
+        self.run_to_host(inputs, RunKind::Launch)
     }
 
     /// Does what [`run`](Self::run) does, and also returns the GPU time of each kernel, product and
@@ -72,7 +72,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
     #[track_caller]
     pub fn profile(&mut self, inputs: impl Input<I>) -> Result<(O::Host, Profile)> {
         let mut profile = Profile::default();
-        let outputs = self.run_to_host(inputs, How::Profile(&mut profile))?;
+        let outputs = self.run_to_host(inputs, RunKind::Profile(&mut profile))?;
         Ok((outputs, profile))
     }
 
@@ -84,16 +84,16 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
     /// As for [`profile`](Self::profile).
     #[track_caller]
     pub fn run_node_by_node(&mut self, inputs: impl Input<I>) -> Result<O::Host> {
-        self.run_to_host(inputs, How::NodeByNode)
+        self.run_to_host(inputs, RunKind::NodeByNode)
     }
 
     #[track_caller]
-    fn run_to_host(&mut self, inputs: impl Input<I>, how: How<'_>) -> Result<O::Host> {
+    fn run_to_host(&mut self, inputs: impl Input<I>, run_kind: RunKind<'_>) -> Result<O::Host> {
         let sources = inputs.sources();
         self.prepare(&sources)?;
         let sinks = O::kinds().iter().map(|_| Sink::New).collect();
         Ok(O::host(
-            &mut self.engine.run(&sources, sinks, how)?.into_iter(),
+            &mut self.engine.run(&sources, sinks, run_kind)?.into_iter(),
         ))
     }
 
@@ -117,7 +117,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
         self.engine.run(
             &sources,
             outputs.iter_mut().map(Sink::Device).collect(),
-            How::Launch,
+            RunKind::Launch,
         )?;
         Ok(O::device(&mut outputs.into_iter()))
     }
@@ -139,7 +139,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
         let sources = inputs.sources();
         self.prepare(&sources)?;
         self.engine
-            .run(&sources, outputs.sinks(), How::Launch)
+            .run(&sources, outputs.sinks(), RunKind::Launch)
             .map(drop)
     }
 
@@ -172,7 +172,7 @@ impl<I: Arrays, O: Arrays> Pipeline<I, O> {
     /// The first [`Error::Run`] that they have met since the last call, or a failure of the backend.
     pub fn check(&mut self) -> Result<()> {
         match &self.engine.executor {
-            Some(Executor::Gpu(runner)) => self.engine.sites.verdict(runner.take_failure()?),
+            Some(Executor::Gpu(runner)) => self.engine.sites.decode(runner.take_failure()?),
             _ => Ok(()),
         }
     }
@@ -312,21 +312,23 @@ impl Engine {
         &mut self,
         sources: &[Source<'_>],
         mut sinks: Vec<Sink<'_>>,
-        how: How<'_>,
+        run_kind: RunKind<'_>,
     ) -> Result<Vec<HostArray>> {
         self.check_shapes(&sinks)?;
         let has_checks = sinks.len() < self.output_shapes.len();
         let (mut new, mode) = match self.executor.as_mut().expect("a run follows `prepare`") {
-            Executor::Cpu(_) if !matches!(how, How::Launch) => return Err(Error::NotOnGpu),
+            Executor::Cpu(_) if !matches!(run_kind, RunKind::Launch) => {
+                return Err(Error::NotOnGpu);
+            }
             Executor::Cpu(interpreter) => {
                 sinks.extend(has_checks.then_some(Sink::New));
                 (run_on_cpu(interpreter, sources, &mut sinks)?, Mode::Cpu)
             }
-            Executor::Gpu(runner) => runner.run(sources, &mut sinks, how)?,
+            Executor::Gpu(runner) => runner.run(sources, &mut sinks, run_kind)?,
         };
         if let Some(code) = new.pop_if(|_| has_checks) {
             self.sites
-                .verdict(code.into_typed::<i64, Ix0>().into_scalar())?;
+                .decode(code.into_typed::<i64, Ix0>().into_scalar())?;
         }
         self.report.count(mode);
         Ok(new)

@@ -92,7 +92,8 @@ pub(crate) trait Flatten<Host, Device>: Sized {
     fn device(arrays: &mut dyn Iterator<Item = Resident>) -> Device;
 }
 
-/// Generic, like [`Sinks`], or another crate could implement `Input` for a type of its own.
+/// It is generic, like [`Sinks`], since otherwise another crate could implement `Input` for a type
+/// of its own.
 pub(crate) trait Sources<A> {
     fn sources(&self) -> Vec<Source<'_>>;
 }

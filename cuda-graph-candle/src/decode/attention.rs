@@ -71,7 +71,7 @@ impl Plan {
     }
 }
 
-/// A cache's kernels, with the working memory that its layers use in turn.
+/// A cache's kernels, with the working memory that its layers share.
 #[derive(Clone, Debug)]
 pub(super) struct Kernels {
     plan: Plan,
@@ -104,7 +104,8 @@ impl Kernels {
         })
     }
 
-    /// Launches that overlapped, from two threads, can leave the counts off zero.
+    /// Launches that overlapped, from two threads, can leave the arrival counts nonzero. This
+    /// zeroes them.
     pub(super) fn reset(&self) -> Result<()> {
         Ok(self
             .arrivals

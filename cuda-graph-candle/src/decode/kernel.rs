@@ -157,7 +157,7 @@ impl Arg {
         tensor.map_or(Ok(Self(0)), Self::tensor)
     }
 
-    /// For a `u32`, which the caller has checked that it fits.
+    /// A `u32` argument. The caller has checked that `count` fits.
     pub(super) fn count(count: usize) -> Self {
         Self(count as u64)
     }

@@ -294,8 +294,8 @@ impl Linear {
     ) -> Result<Tensor> {
         let (x, residual) = (aligned(x)?, residual.map(Tensor::contiguous).transpose()?);
         let tiles = self.outputs.div_ceil(if self.is_gated { 8 } else { 16 });
-        // The fewest blocks that need no more turns than the most would.
-        let blocks = tiles.div_ceil(tiles.div_ceil(kernels.most_blocks));
+        // The fewest blocks that cover the tiles in as few rounds as the largest grid would.
+        let blocks = tiles.div_ceil(tiles.div_ceil(kernels.max_blocks));
         // SAFETY: the kernel was compiled for the width and type of the weights, `x` and the gains,
         // which are aligned. It writes all of `y`, whose shape the residual has.
         unsafe {
@@ -322,7 +322,7 @@ struct Kernels {
     linear: Kernel,
     embed: Kernel,
     threads: usize,
-    most_blocks: usize,
+    max_blocks: usize,
 }
 
 impl Kernels {
@@ -333,7 +333,7 @@ impl Kernels {
             linear,
             embed,
             threads: plan.sharing.warps * 32,
-            most_blocks: plan.sharing.most_blocks(gpu.multiprocessors),
+            max_blocks: plan.sharing.max_blocks(gpu.multiprocessors),
         })
     }
 }

@@ -23,7 +23,8 @@ pub(crate) const EXECUTION_FAILED: u32 = 13;
 pub(crate) struct Blas {
     handle: CudaBlas,
     settings: Settings,
-    /// Every graph declares that it writes this, so that the core orders launches that take no turn: segments.
+    /// Every graph declares that it writes this, so that the core also orders the launches of
+    /// segments, which take no turn.
     pub(crate) workspace: Buffer<u8>,
     pub(crate) workspace_range: Range<u64>,
 }
@@ -32,7 +33,7 @@ pub(crate) struct Blas {
 #[derive(PartialEq, Eq)]
 pub(crate) struct Settings {
     pub(crate) stream: Stream,
-    /// Of arithmetic, pointers and atomics. cudarc's enums cannot hold every value.
+    /// The math, pointer and atomics modes. cudarc's enums cannot hold every value.
     modes: [u32; 3],
 }
 
@@ -57,7 +58,8 @@ impl Settings {
 
 impl Blas {
     pub(crate) fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        // cuBLAS picks kernels by the room that it has. With its default sizes it picks eager's.
+        // cuBLAS picks kernels by the room that it has. With its default sizes it picks the same
+        // ones as for eager code.
         let bytes = match stream.context().compute_capability().w()? {
             (9.., _) => 32 << 20,
             _ => 4 << 20,

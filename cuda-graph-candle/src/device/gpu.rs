@@ -63,7 +63,8 @@ impl Gpu {
         (self.turn.try_lock()).is_ok_and(|last| *last == thread::current().id())
     }
 
-    /// Orders this thread's work after all earlier turns, and later turns after its work so far.
+    /// Takes an empty turn: this thread's next work follows all earlier turns, and later turns
+    /// follow its work so far.
     pub(crate) fn take_turn(&self) -> Result<()> {
         self.in_turn(|| Ok(()))
     }

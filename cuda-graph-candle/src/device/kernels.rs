@@ -23,11 +23,11 @@ use rustc_hash::FxHashMap;
 use super::helpers::describe;
 use crate::trace::Function;
 
-/// Room for what a kernel declares itself.
+/// The shared memory that is left for a kernel's own static declarations.
 const STATIC_SHARED_BYTES: i32 = 8 << 10;
 /// Kernels overlap on a multiprocessor only if they divide its cache and shared memory alike.
 const SHARED_PERCENT: i32 = 25;
-/// With more than this, too few blocks would fit in that share.
+/// If a block needs more shared memory than this, too few blocks fit in `SHARED_PERCENT`.
 const LITTLE_SHARED_BYTES: u32 = 24 << 10;
 
 pub(crate) struct Kernels {

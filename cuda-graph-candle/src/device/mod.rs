@@ -18,9 +18,9 @@ pub(crate) fn when_no_capture_is_open(
     context: &Arc<CudaContext>,
     release: impl FnOnce() -> cuda_graph::Result<()> + Send + 'static,
 ) {
-    struct Due<F: FnOnce() -> cuda_graph::Result<()>>(Arc<CudaContext>, Option<F>);
+    struct ReleaseOnDrop<F: FnOnce() -> cuda_graph::Result<()>>(Arc<CudaContext>, Option<F>);
 
-    impl<F: FnOnce() -> cuda_graph::Result<()>> Drop for Due<F> {
+    impl<F: FnOnce() -> cuda_graph::Result<()>> Drop for ReleaseOnDrop<F> {
         fn drop(&mut self) {
             if let Some(release) = self.1.take() {
                 raw::warn(raw::InContext::enter(&self.0).and_then(|_entered| release()));
@@ -28,5 +28,5 @@ pub(crate) fn when_no_capture_is_open(
         }
     }
 
-    cuda_graph::release_later(Due(context.clone(), Some(release)));
+    cuda_graph::release_later(ReleaseOnDrop(context.clone(), Some(release)));
 }

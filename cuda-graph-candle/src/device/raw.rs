@@ -116,7 +116,7 @@ impl Drop for InContext {
     }
 }
 
-/// Logs a failure that nobody could receive.
+/// Logs a failure that cannot be returned to any caller.
 pub(crate) fn warn(result: Result<()>) {
     if let Err(error) = result {
         tracing::warn!(%error, "a clean-up call failed");
@@ -205,7 +205,7 @@ impl Stream {
     /// The driver's pool keeps what has been freed on a stream until that is synchronised.
     pub(crate) fn release_spare_memory(self) {
         if !self.is_capturing() {
-            warn(aside(|| self.synchronize()));
+            warn(in_relaxed_mode(|| self.synchronize()));
         }
     }
 
@@ -393,7 +393,7 @@ impl Event {
     /// Whether the work before it is still running.
     pub(crate) fn is_pending(&self) -> bool {
         // SAFETY: the event is alive.
-        let asked = aside(|| unsafe { call!(cuEventQuery(self.raw())) });
+        let asked = in_relaxed_mode(|| unsafe { call!(cuEventQuery(self.raw())) });
         let not_ready = cuda_graph::sys::CUresult::CUDA_ERROR_NOT_READY.0;
         matches!(asked, Err(cuda_graph::Error::Driver(error)) if error.code == not_ready)
     }
@@ -406,8 +406,9 @@ impl Drop for Event {
     }
 }
 
-/// Makes calls that have nothing to do with this thread's capture, which would forbid them.
-pub(crate) fn aside<R>(calls: impl FnOnce() -> Result<R>) -> Result<R> {
+/// Makes `calls` in relaxed capture mode. They must have nothing to do with this thread's capture,
+/// which would otherwise forbid them.
+pub(crate) fn in_relaxed_mode<R>(calls: impl FnOnce() -> Result<R>) -> Result<R> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: the pointer is valid, and the second exchange restores the mode.
     let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
@@ -421,7 +422,7 @@ pub(crate) fn aside<R>(calls: impl FnOnce() -> Result<R>) -> Result<R> {
 pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     let mut address = 0;
     // SAFETY: the pointer is valid for a write.
-    aside(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }).map(|()| address)
+    in_relaxed_mode(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }).map(|()| address)
 }
 
 /// # Safety

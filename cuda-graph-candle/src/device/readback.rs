@@ -20,7 +20,7 @@ const PROGRAMMATIC_PORT: u8 = 1;
 pub(crate) enum Catch {
     /// Kernels, copies and fills, one after another.
     Chain(Vec<Op>),
-    /// Other work, which is complete in itself.
+    /// Other work that is complete, and so can be split off as a segment.
     Closed,
     /// Work that later calls may have to complete, by a join or a free.
     Open,
@@ -164,8 +164,9 @@ impl Node {
         let function = describe(launch.func.expose_provenance())?;
         let sizes = &function.parameter_sizes;
         // SAFETY: the node lends its function's arguments in one of these two ways.
-        let arguments =
-            unsafe { pack(launch.kernelParams, sizes).or_else(|| unpad(&launch, sizes)) };
+        let arguments = unsafe {
+            pack(launch.kernelParams, sizes).or_else(|| pack_from_buffer(&launch, sizes))
+        };
         let Some(arguments) = arguments else {
             return Ok(None);
         };
@@ -233,12 +234,13 @@ pub(crate) unsafe fn pack(places: *mut *mut std::ffi::c_void, sizes: &[usize]) -
     Some(arguments)
 }
 
-/// The same for a launch that has them in one buffer, as cuBLAS's kernels for half types do.
+/// Like [`pack`], for a launch that has its arguments in one buffer, as cuBLAS's kernels for half
+/// types do.
 ///
 /// # Safety
 ///
 /// `launch` must be lent by a live node, and its function have parameters of these sizes.
-unsafe fn unpad(launch: &CUDA_KERNEL_NODE_PARAMS, sizes: &[usize]) -> Option<Vec<u8>> {
+unsafe fn pack_from_buffer(launch: &CUDA_KERNEL_NODE_PARAMS, sizes: &[usize]) -> Option<Vec<u8>> {
     let option = |wanted: u32| {
         // SAFETY: the list is null, or has pairs of a key and a value up to its end marker.
         unsafe {

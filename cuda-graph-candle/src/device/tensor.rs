@@ -8,12 +8,12 @@ use crate::trace::Input;
 use crate::{Error, Result};
 
 /// Whether each element has an address of its own.
-pub(crate) fn has_whole_bytes(tensor: &Tensor) -> bool {
+fn has_whole_bytes(tensor: &Tensor) -> bool {
     tensor.dtype().size_in_bytes() > 0
 }
 
-/// Finds a tensor, and checks that it lies within its storage. One with elements smaller than a byte
-/// counts as all of that.
+/// Finds a tensor, and checks that it lies within its storage. A tensor with elements smaller than
+/// a byte is taken to cover its whole storage.
 pub(crate) fn locate(tensor: &Tensor) -> Result<Input> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else {

@@ -151,7 +151,8 @@ impl Runner {
         }
     }
 
-    /// After a step that has found no memory, its eager part must not keep the next one from some.
+    /// After a step that ran out of memory, releases what its eager part has freed, so that the
+    /// next step can have it.
     fn recover_from(&self, stop: Option<Stop>) {
         if stop == Some(Stop::OutOfMemory) {
             self.gpu.raw_stream().release_spare_memory();

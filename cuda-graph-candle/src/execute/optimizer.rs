@@ -28,7 +28,7 @@ pub(super) struct Optimizer {
 /// The ops to run for a piece.
 pub(super) struct Optimized {
     pub(super) ops: Vec<Op>,
-    /// What the piece's has become.
+    /// The piece's `captured_from`, as an index into the new ops.
     pub(super) captured_from: Option<usize>,
     pub(super) footprints: Vec<Footprint>,
 }

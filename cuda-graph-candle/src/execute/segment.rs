@@ -57,7 +57,8 @@ impl Runner {
                     (earlier.into_iter()).try_for_each(|segment| builder.add(segment).map(drop))?;
                     builder.add(last)
                 };
-                // A fork of one branch takes them all back if one is refused.
+                // A fork with one branch is used for its rollback: if one is refused, all are
+                // removed.
                 Ok((builder.fork(|fork| fork.branch(add_all))?, result))
             }
         };

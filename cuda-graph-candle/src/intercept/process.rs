@@ -21,7 +21,7 @@ use crate::{Error, Result};
 pub(crate) static TABLE: LazyLock<Table> = LazyLock::new(Table::new);
 
 static GPUS: Mutex<Vec<(DeviceId, Weak<Gpu>)>> = Mutex::new(Vec::new());
-/// Each runner's, with its context.
+/// Each runner's budget, with its context.
 static BUDGETS: Mutex<Vec<(usize, Weak<Budget>)>> = Mutex::new(Vec::new());
 static TURNS: AtomicU64 = AtomicU64::new(0);
 static HAS_ONE_CONTEXT: AtomicBool = AtomicBool::new(true);

@@ -170,8 +170,9 @@ impl State {
             .find(|chunk| chunk.range.contains(&address))
     }
 
-    /// Lets kept blocks join their neighbours: all, or those of sizes that have not been asked for.
-    fn dissolve_classes(&mut self, all: bool) {
+    /// Returns blocks from the size classes to the free ranges, where adjacent ones merge. Unless
+    /// `all` is set, it does so only for sizes that have not been asked for.
+    fn release_class_blocks(&mut self, all: bool) {
         let released = self.classes.as_mut().map(|classes| classes.release(all));
         for range in released.into_iter().flatten() {
             if let Some(chunk) = self.chunk_at(range.start).map(|chunk| chunk.range.clone()) {
@@ -221,7 +222,7 @@ impl Arena {
             Some(range) => range,
             None => {
                 let shortage = self.grow(&mut state, bytes).err();
-                shortage.inspect(|_| state.dissolve_classes(true));
+                shortage.inspect(|_| state.release_class_blocks(true));
                 (state.free.take(bytes as u64)).ok_or(shortage.unwrap_or(Shortage::OutOfMemory))?
             }
         };
@@ -245,7 +246,7 @@ impl Arena {
         let allowed = limit
             .load(Ordering::Relaxed)
             .saturating_sub(reserved.load(Ordering::Relaxed));
-        // A successor starts with room for all that its predecessor needed.
+        // A replacement arena starts with room for the peak of the one that it replaces.
         let share = match state.size() {
             0 => state.peak_live + state.peak_live / 4,
             size => size / 4,
@@ -276,14 +277,14 @@ impl Arena {
 
     fn trim(&self) {
         let mut state = lock(&self.state);
-        state.dissolve_classes(true);
+        state.release_class_blocks(true);
         state.release_chunks(|_| false);
     }
 
-    /// Between two steps, lets go of what the shapes have outgrown.
+    /// Between two steps, releases the blocks and chunks that the current shapes no longer use.
     pub(crate) fn tidy(&self) {
         let mut state = lock(&self.state);
-        state.dissolve_classes(false);
+        state.release_class_blocks(false);
         if state.size() > state.peak_live + state.peak_live / 2 + GRANULE {
             state.release_chunks(|chunk| chunk.is_in_demand.load(Ordering::Relaxed));
         }
@@ -291,7 +292,7 @@ impl Arena {
     }
 
     /// An empty arena to replace this one, if this exceeds 1.25 times its peak by more than a chunk.
-    pub(crate) fn successor(&self) -> Option<Arc<Self>> {
+    pub(crate) fn replacement(&self) -> Option<Arc<Self>> {
         let MemoryUse {
             arena,
             peak_live,
@@ -299,9 +300,9 @@ impl Arena {
             ..
         } = self.memory();
         (arena > peak_live + peak_live / 4 + largest_chunk).then(|| {
-            let successor = Self::new(&self.budget);
-            lock(&successor.state).peak_live = peak_live;
-            successor
+            let replacement = Self::new(&self.budget);
+            lock(&replacement.state).peak_live = peak_live;
+            replacement
         })
     }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-/// So a block is at most a quarter larger than was asked for.
+/// With this many, a block is at most a quarter larger than was asked for.
 const SIZES_PER_DOUBLING: usize = 4;
 
 #[derive(Debug, Default)]

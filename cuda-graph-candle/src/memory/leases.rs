@@ -15,7 +15,7 @@ struct State<T> {
 }
 
 impl<T: Clone> Lease<T> {
-    /// Shares of all that it holds, unless it has been revoked.
+    /// Clones of all that it holds, unless it has been revoked.
     pub(crate) fn hold(&self) -> Option<Vec<T>> {
         let state = lock(&self.0);
         (!state.is_revoked).then(|| state.held.clone())
@@ -34,13 +34,13 @@ impl<T: Clone> Lease<T> {
 }
 
 trait Revoke: Send + Sync {
-    fn revoke(&self, lets_go: bool);
+    fn revoke(&self, releases_memory: bool);
 }
 
 impl<T: Clone + Send> Revoke for Lease<T> {
-    fn revoke(&self, lets_go: bool) {
+    fn revoke(&self, releases_memory: bool) {
         lock(&self.0).is_revoked = true;
-        self.retain(|_| !lets_go);
+        self.retain(|_| !releases_memory);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The memory that steps work in, and the holds on everyone else's.
+//! The memory that steps work in, and the pins and watches that delay frees of all other memory.
 
 #[cfg(feature = "cuda")]
 pub(crate) mod arena;

@@ -278,7 +278,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             .collect()
     }
 
-    /// The same blocks themselves.
+    /// The blocks whose ranges [`survivors`](Self::survivors) gives.
     pub(crate) fn blocks_of(&self, watch: WatchId) -> Vec<B>
     where
         B: Clone,
@@ -305,7 +305,8 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         watch.map_or_else(Vec::new, |watch| std::mem::take(&mut watch.held))
     }
 
-    /// Stops holding `pin` for a watch. The caller's share keeps its release outside the lock.
+    /// Stops holding `pin` for a watch. The caller still has a reference, so the release does not
+    /// run under the lock.
     pub(crate) fn excuse(&self, id: WatchId, pin: &Arc<Pin<C, R>>) {
         for watch in (lock(&self.0).watches.iter_mut()).filter(|watch| watch.id == id) {
             if let Some(index) = watch.held.iter().rposition(|held| Arc::ptr_eq(held, pin)) {

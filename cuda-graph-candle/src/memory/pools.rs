@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::arena::{Arena, Block, Budget, Shortage};
 use super::staging::SLOT_BYTES;
 
-/// Kernels on larger tensors take so long that a patch more or less does not count.
+/// Larger tensors get no size classes: their kernels take so long that an extra patch does not
+/// matter.
 const LARGEST_SMALL: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -45,7 +46,8 @@ impl Pools {
         }
     }
 
-    /// For a graph whose results stay where it has made them, in the way of any other.
+    /// For a graph that leaves its results in its arenas, where any other graph would overwrite
+    /// them.
     pub(crate) fn with_own_temporaries(&self, budget: &Arc<Budget>) -> Self {
         Self {
             small: Arena::new(budget),
@@ -58,7 +60,7 @@ impl Pools {
     /// Replaces the arenas that have grown in chunks too small for the steps that came later, and
     /// returns whether there was one.
     pub(crate) fn renew(&mut self) -> bool {
-        let renew = |arena: &mut Arc<Arena>| arena.successor().map(|new| *arena = new).is_some();
+        let renew = |arena: &mut Arc<Arena>| arena.replacement().map(|new| *arena = new).is_some();
         renew(&mut self.small) | renew(&mut self.large) | renew(&mut self.workspace)
     }
 

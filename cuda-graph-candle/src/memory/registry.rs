@@ -16,8 +16,8 @@ pub(crate) type Table = pins::Table<Arc<Block>, Home, Release>;
 pub(crate) type Pin = pins::Pin<Home, Release>;
 pub(crate) type Pins = pins::Pins<Home, Release>;
 
-/// Whether something that a trace has used is gone. Every library is pinned, used or not, so a freed
-/// one says nothing.
+/// Whether something that a trace has used is gone. Libraries are ignored, since every one is
+/// pinned whether it is used or not.
 pub(crate) fn any_is_freed(pins: &Pins) -> bool {
     pins.iter()
         .any(|pin| pin.is_freed() && !matches!(pin.resource, Resource::Library(_)))
@@ -78,7 +78,8 @@ impl Drop for Release {
     }
 }
 
-/// It does not wait for other threads' captures, which may overlap for ever.
+/// Frees memory without waiting for other threads' captures to end, since they may keep
+/// overlapping.
 ///
 /// # Safety
 ///
@@ -97,7 +98,7 @@ unsafe fn free(address: u64, last_uses: &[Arc<Event>], home: &Home) -> cuda_grap
         // SAFETY: by the caller's contract.
         unsafe { stream.free(address) }
     };
-    raw::aside(|| Ok(free())).unwrap_or_else(|_| free())
+    raw::in_relaxed_mode(|| Ok(free())).unwrap_or_else(|_| free())
 }
 
 /// Holds back every release in a context until the step has launched what might use it.
@@ -116,7 +117,8 @@ impl Watch {
         }
     }
 
-    /// Pins what `is_used`, which is told the range of memory.
+    /// Pins each resource for which `is_used` holds. That is also given the resource's range of
+    /// memory.
     pub(crate) fn pin(&self, is_used: impl Fn(Resource, Range<u64>) -> bool) -> Pins {
         self.table.pin(self.id, is_used)
     }

@@ -14,14 +14,15 @@ use super::{Compile, Fitted, Usage};
 use crate::trace::Function;
 
 /// Beyond this many, those that the latest steps have not used are dropped.
-const SCHEMES: usize = 256;
+const MAX_SCHEMES: usize = 256;
 const RECENT_STEPS: u64 = 8;
-/// So many steps may plan, and after that ever fewer. A plan takes as long as a hundred steps.
+/// This many steps may make plans, and after that the allowance grows ever more slowly. A plan
+/// takes as long as a hundred steps.
 const PLANNING_STEPS: u64 = 16;
 
-const UNSETTLED: &str =
+const TOO_MANY_PLANS: &str =
     "the step has needed too many plans, so its shapes or its ops keep changing";
-const UNPLANNED: &str = "the planner has failed, which is a fault in cuda-graph";
+const PLANNER_FAILED: &str = "the planner has failed, which is a fault in cuda-graph";
 
 pub(super) struct Compiled {
     pub(super) scheme: Scheme,
@@ -37,7 +38,7 @@ pub(super) struct Cache {
     /// How many steps have planned, and the last that has.
     planning_steps: u64,
     planning_step: Option<u64>,
-    /// Why a scheme could not be made. Another try would take as long, so there is none.
+    /// Why a scheme could not be made. It is not retried, since that would take as long again.
     failure: Option<String>,
 }
 
@@ -70,7 +71,7 @@ impl Cache {
         self.failure.clone().map_or(Ok(()), Err)?;
         if matches!(usage, Usage::Once) && self.planning_step != Some(self.step) {
             if self.planning_steps >= PLANNING_STEPS + self.step.isqrt() {
-                return Err(UNSETTLED.into());
+                return Err(TOO_MANY_PLANS.into());
             }
             (self.planning_steps, self.planning_step) = (self.planning_steps + 1, Some(self.step));
         }
@@ -88,10 +89,11 @@ impl Cache {
         let guess = entry.histories[entry.seen_in_step - 1].guess_after(reading, usage);
         let make = || {
             let compiled = Arc::new(Compiled::new(Scheme::new(reading, guess, gpu), compile)?);
-            Fitted::new(&compiled, reading).ok_or_else(|| UNPLANNED.to_owned())
+            Fitted::new(&compiled, reading).ok_or_else(|| PLANNER_FAILED.to_owned())
         };
         // This runs inside a hook, where a panic would end the process.
-        let made = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| Err(UNPLANNED.into()));
+        let made =
+            catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| Err(PLANNER_FAILED.into()));
         let fitted = made.inspect_err(|failure| {
             tracing::warn!(failure, "no more steps are optimised");
             self.failure = Some(failure.clone());
@@ -108,7 +110,7 @@ impl Cache {
             .values()
             .map(|entry| entry.schemes.len())
             .sum::<usize>()
-            > SCHEMES
+            > MAX_SCHEMES
         {
             self.entries.retain(|_, entry| {
                 entry
@@ -121,7 +123,7 @@ impl Cache {
 }
 
 impl Entry {
-    /// Also counts the piece, which is one of `step`.
+    /// Finds a scheme that fits the piece, and counts the piece as seen in `step`.
     fn find(&mut self, reading: &Reading, step: u64) -> Option<Fitted> {
         if std::mem::replace(&mut self.step, step) != step {
             self.seen_in_step = 0;

@@ -6,9 +6,10 @@ use super::Usage;
 use super::reading::Reading;
 
 /// How many calls a scheme is generalised from.
-const CALLS: usize = 12;
-/// After so many misses a scheme has to serve all of those calls, and is no longer tuned to the last.
-const RESTLESS: usize = 5;
+const MAX_CALLS: usize = 12;
+/// Once the history has this many calls, a new scheme has to serve them all, and is no longer tuned
+/// to the last.
+const CALLS_TO_SERVE_ALL: usize = 5;
 
 /// The first call, and those that then fitted no scheme.
 pub(super) struct History {
@@ -34,8 +35,8 @@ impl History {
 
     pub(super) fn guess_after(&mut self, miss: &Reading, usage: Usage<'_>) -> Guess {
         self.calls.retain(|numbers| *numbers != miss.numbers);
-        if self.calls.len() == CALLS {
-            self.calls.remove(CALLS / 3);
+        if self.calls.len() == MAX_CALLS {
+            self.calls.remove(MAX_CALLS / 3);
         }
         self.calls.push(miss.numbers.clone());
         // An address that has moved by less than its alignment may move by anything.
@@ -47,8 +48,8 @@ impl History {
         let calls = Vec::from_iter(self.calls.iter().rev().map(Vec::as_slice));
         let fit = Fit::of(&calls, |number| miss.structure.is_size[number]);
         // A graph that replays is worth a plan of its own.
-        let is_restless = matches!(usage, Usage::Once) && calls.len() >= RESTLESS;
-        let others = calls[1..].iter().filter(|_| is_restless);
+        let serves_all = matches!(usage, Usage::Once) && calls.len() >= CALLS_TO_SERVE_ALL;
+        let others = calls[1..].iter().filter(|_| serves_all);
         Guess {
             others: others.map(|numbers| fit.symbols(numbers)).collect(),
             alignments: self.alignments.clone(),

@@ -18,7 +18,7 @@ pub(super) const UNUSUAL: &str = "its arguments are not of the form that candle 
 const OVERLAPS: &str = "it overwrites what it reads";
 
 /// Every element of a concatenation costs a test for each part.
-const MOST_PARTS: usize = 32;
+const MAX_PARTS: usize = 32;
 
 /// The error says why the item cannot join the program.
 pub(super) type Lifted<T> = Result<T, &'static str>;
@@ -77,7 +77,7 @@ impl Written {
 }
 
 /// The items of a run as one program, with the memory of its inputs and outputs.
-pub(super) struct Pure {
+pub(super) struct LiftedRun {
     pub(super) program: Program<Size>,
     pub(super) inputs: Vec<Span>,
     pub(super) input_alignments: Vec<usize>,
@@ -95,7 +95,7 @@ pub(super) struct Memory<'a> {
     known_inputs: FxHashMap<(Span, Kind), Value>,
     known_views: FxHashMap<(Value, Size, Vec<Size>), Value>,
     written: Vec<Written>,
-    /// The latest of those for each base.
+    /// For each base, the index of its latest entry in `written`.
     latest: FxHashMap<usize, usize>,
 }
 
@@ -118,7 +118,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    /// A yes is assumed for later calls.
+    /// If it returns true, that becomes a condition for later calls.
     pub(super) fn are_equal(&self, a: &Size, b: &Size) -> bool {
         self.assumptions.estimate(&(a - b)) == 0
             && self.assumptions.at_most(a, b)
@@ -129,8 +129,8 @@ impl<'a> Memory<'a> {
         self.assumptions.at_most(low, high)
     }
 
-    /// Makes the plan hold only for this call's value.
-    pub(super) fn fix(&self, size: &Size) -> i64 {
+    /// Returns this call's value of `size`, and makes the plan hold only for that value.
+    pub(super) fn assume_constant(&self, size: &Size) -> i64 {
         let value = self.assumptions.estimate(size);
         self.are_equal(size, &value.into());
         value
@@ -138,8 +138,10 @@ impl<'a> Memory<'a> {
 
     pub(super) fn divide(&self, size: &Size, divisor: impl Into<Size>) -> Lifted<Size> {
         let divisor = divisor.into();
-        (size.over(&divisor))
-            .or_else(|| Size::from(self.fix(size)).over(self.fix(&divisor)))
+        (size.exact_div(&divisor))
+            .or_else(|| {
+                Size::from(self.assume_constant(size)).exact_div(self.assume_constant(&divisor))
+            })
             .ok_or(UNUSUAL)
     }
 
@@ -342,7 +344,7 @@ impl<'a> Memory<'a> {
             (a, b) => a == b,
         };
         let end = &old.offset + &old.width * old.kind.bytes() as i64;
-        old.parts.len() < MOST_PARTS
+        old.parts.len() < MAX_PARTS
             && old.kind == new.kind
             && self.are_equal(&end, &new.offset)
             && have_same_rows()
@@ -361,7 +363,7 @@ impl<'a> Memory<'a> {
         (1 << (of_base | span.offset.factor()).trailing_zeros()).max(kind.bytes())
     }
 
-    pub(super) fn finish(mut self) -> Pure {
+    pub(super) fn finish(mut self) -> LiftedRun {
         let (mut outputs, mut destinations) = (Vec::new(), Vec::new());
         for number in 0..self.written.len() {
             if self.written[number].range.is_none() {
@@ -378,7 +380,7 @@ impl<'a> Memory<'a> {
             });
             outputs.push(written.span());
         }
-        Pure {
+        LiftedRun {
             input_alignments: (self.inputs.iter())
                 .map(|(span, kind, _)| self.alignment(span, *kind))
                 .collect(),

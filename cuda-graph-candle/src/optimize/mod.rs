@@ -96,7 +96,7 @@ impl Planner {
 }
 
 impl Fitted {
-    /// The work that takes the place of `ops`. Its products come without their kernels. Its kernels
+    /// The ops that take the place of `ops`. Its products come without their kernels. Its kernels
     /// start early if they `await_predecessors`.
     pub(crate) fn rewrite(
         &self,
@@ -113,7 +113,8 @@ impl Fitted {
                 Part::Run(run) => (run, runs.next().expect("each run has its footprint")),
                 &Part::LeftAlone { op, .. } => {
                     let mut op = ops[op].clone();
-                    // Ours let their successor start far sooner than those that it was written for.
+                    // It must not start early after a run: generated kernels signal their successor
+                    // far sooner than the kernels that it was written to follow.
                     if let Op::Kernel(kernel) = &mut op {
                         kernel.attributes.programmatic &= !follows_run;
                     }

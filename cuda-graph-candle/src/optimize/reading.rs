@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::trace::{Kernel, Meaning, Op, Operation, Parameter, Product, word_at};
 
-/// That of the widest load.
+/// The alignment of the widest load.
 const FULL_ALIGNMENT: u64 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,7 +22,7 @@ pub(super) struct Structure {
     pub(super) is_size: Vec<bool>,
 }
 
-/// An op that has to run in its turn.
+/// An op that has to keep its place in the order, unlike an upload that can be made early.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Item {
     pub(super) op: usize,
@@ -57,7 +57,8 @@ pub(super) struct Base {
     pub(super) escapes: bool,
     /// The op that has given it its first contents, and that can come before all others.
     pub(super) upload: Option<usize>,
-    /// The length of those, and which number they are, if they are a scalar that never changes.
+    /// If those contents are a scalar that nothing overwrites: its size in bytes, and its index in
+    /// the numbers.
     pub(super) scalar: Option<(usize, usize)>,
 }
 
@@ -80,6 +81,7 @@ impl Pointer {
     }
 }
 
+/// A piece, taken apart. It is reused from one piece to the next.
 #[derive(Default)]
 pub(super) struct Reading {
     pub(super) structure: Structure,
@@ -95,7 +97,7 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    /// Only an element's alignment is taken for granted of memory that is `movable`.
+    /// Takes `ops` apart. Memory in `movable` is assumed to be aligned only for its elements.
     pub(super) fn read(&mut self, ops: &[Op], movable: &[Range<u64>]) {
         self.clear();
         for (number, op) in ops.iter().enumerate() {
@@ -319,7 +321,7 @@ impl Reading {
                 _ => {}
             }
         }
-        if let Some(size) = meaning.operation.hidden_size(kernel.grid, kernel.block) {
+        if let Some(size) = meaning.operation.implicit_size(kernel.grid, kernel.block) {
             self.add_number(size.into(), true);
         }
         item.numbers = item.layout.end..self.numbers.len();

@@ -10,18 +10,18 @@ use cuda_graph_compiler::specialize::{Gpu, Plan, Problem};
 
 use super::history::Guess;
 use super::lift::lift;
-use super::memory::{Facts, Memory, Pure, Span};
+use super::memory::{Facts, LiftedRun, Memory, Span};
 use super::reading::{Reading, Structure, Work};
 use crate::trace::{Meaning, Operation};
 
 /// Keeps the time to plan in proportion to a step's length.
-const LONGEST_RUN: usize = 2048;
+const MAX_RUN_LEN: usize = 2048;
 const ALONE: &str = "nothing around it can be fused with it";
 
 /// How to run the pieces of one structure, for the numbers that it fits.
 pub(super) struct Scheme {
     pub(super) fit: Fit,
-    /// The least that each base may have.
+    /// The least alignment that each base may have.
     pub(super) alignments: Vec<u8>,
     /// The ops that come before all parts.
     pub(super) uploads: Vec<usize>,
@@ -45,7 +45,7 @@ pub(super) struct Run {
 
 /// Items that have been lifted together, or one that cannot be.
 enum Stretch {
-    Pure(Range<usize>, Box<(Pure, Assumptions)>),
+    LiftedRun(Range<usize>, Box<(LiftedRun, Assumptions)>),
     LeftAlone(usize, &'static str),
 }
 
@@ -71,7 +71,7 @@ impl Scheme {
                     reason,
                 }
             }
-            Stretch::Pure(range, lifted) => {
+            Stretch::LiftedRun(range, lifted) => {
                 let (pure, mut assumptions) = *lifted;
                 assumptions.also_serve(&guess.others);
                 (pure.inputs.iter().chain(&pure.outputs))
@@ -125,7 +125,7 @@ fn stretches(reading: &Reading, guess: &Guess) -> Vec<Stretch> {
     while start < items.len() {
         let known = items[start..]
             .iter()
-            .take(LONGEST_RUN)
+            .take(MAX_RUN_LEN)
             .take_while(|item| item.work != Work::Other);
         let mut end = start + known.count().max(1);
         // A shorter run has more outputs, so it may meet an earlier obstacle.
@@ -143,11 +143,13 @@ fn stretches(reading: &Reading, guess: &Guess) -> Vec<Stretch> {
                 Some((item, reason)) if item == start => break Stretch::LeftAlone(start, reason),
                 Some((item, _)) => end = item,
                 None if is_transfer && end == start + 1 => break Stretch::LeftAlone(start, ALONE),
-                None => break Stretch::Pure(start..end, Box::new((memory.finish(), assumptions))),
+                None => {
+                    break Stretch::LiftedRun(start..end, Box::new((memory.finish(), assumptions)));
+                }
             }
         };
         start = match stretch {
-            Stretch::Pure(..) => end,
+            Stretch::LiftedRun(..) => end,
             Stretch::LeftAlone(..) => start + 1,
         };
         stretches.push(stretch);

@@ -11,22 +11,22 @@ const BLOCK: &str = "%ctaid.x";
 const BLOCKS: &str = "%nctaid.x";
 
 /// The instructions that involve no other thread.
-const SOLITARY: &str = "abs add addc and bfe bfi bra brev call clz copysign cos cvt cvta div ex2 fma \
-    ld lg2 lop3 mad madc max min mov mul neg not or popc prmt rcp rem ret rsqrt selp set setp shf \
-    shl shr sin sqrt st sub subc tanh testp trap xor";
+const THREAD_LOCAL_OPCODES: &str = "abs add addc and bfe bfi bra brev call clz copysign cos cvt \
+    cvta div ex2 fma ld lg2 lop3 mad madc max min mov mul neg not or popc prmt rcp rem ret rsqrt \
+    selp set setp shf shl shr sin sqrt st sub subc tanh testp trap xor";
 
 /// Directives and registers that tie code to a block's shape or bring in code that is not here.
 /// Line information is out too, since its directives lack the `;` that the reader goes by.
-const TIES: &str =
+const FORBIDDEN: &str =
     ".shared .reqntid .extern .volatile cluster %lane %warp %nwarp %smid %envreg .file";
-/// It only ends the launch.
+/// The one external function that is allowed, since it only ends the launch.
 const ASSERTION: &str = ".extern .func __assertfail";
 
 pub(crate) fn is_flat(ptx: &str) -> bool {
     let lines = ptx.lines().filter_map(|line| line.split("//").next());
     let code = Vec::from_iter(lines).join("\n").replace(ASSERTION, ".func");
     let mut functions = code.split(".entry").flat_map(|part| part.split(".func"));
-    !TIES.split(' ').any(|tie| code.contains(tie)) && functions.all(is_flat_function)
+    !FORBIDDEN.split(' ').any(|word| code.contains(word)) && functions.all(is_flat_function)
 }
 
 /// Each instruction as its opcode and then its operands.
@@ -44,7 +44,7 @@ fn instructions(function: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 fn is_flat_function(function: &str) -> bool {
-    let solitary = Vec::from_iter(SOLITARY.split_whitespace());
+    let thread_local = Vec::from_iter(THREAD_LOCAL_OPCODES.split_whitespace());
     let (mut copies, mut others) = (FxHashMap::default(), Vec::new());
     for words in instructions(function) {
         match words[..] {
@@ -70,7 +70,7 @@ fn is_flat_function(function: &str) -> bool {
             | ("mul.lo.s32", [None, Some(BLOCKS), Some(THREADS)]) => true,
             (opcode, _) => {
                 let name = opcode.split('.').next().unwrap_or_default();
-                solitary.contains(&name) && shapes.iter().all(Option::is_none)
+                thread_local.contains(&name) && shapes.iter().all(Option::is_none)
             }
         }
     })

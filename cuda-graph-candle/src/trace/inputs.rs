@@ -167,7 +167,7 @@ impl Binding {
             .all(|(used, input)| used.fits(input))
     }
 
-    /// Takes note that a trace on `inputs` was this one, moved.
+    /// Notes that a trace on `inputs` was the same as this one, apart from where the inputs are.
     pub(crate) fn learn(&mut self, inputs: &[Input]) {
         for (used, input) in self.0.iter_mut().zip(inputs) {
             if used.input.view != input.view {

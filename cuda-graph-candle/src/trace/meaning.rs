@@ -122,7 +122,7 @@ impl Operation {
     }
 
     /// What its result depends on besides its arguments: its number of rows, or of threads.
-    pub(crate) fn hidden_size(self, grid: [u32; 3], block: [u32; 3]) -> Option<u32> {
+    pub(crate) fn implicit_size(self, grid: [u32; 3], block: [u32; 3]) -> Option<u32> {
         match self {
             Self::Softmax | Self::RmsNorm | Self::LayerNorm => Some(grid[0]),
             Self::Position(_) => Some(block[0]),

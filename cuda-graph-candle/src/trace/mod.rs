@@ -64,7 +64,8 @@ impl Trace {
     }
 }
 
-/// Sorted words. A number that happens to look like a pointer only delays a free.
+/// The words of some ops that could be pointers, sorted. A number that happens to look like a
+/// pointer only delays a free.
 #[derive(Debug)]
 pub(crate) struct Addresses(Vec<u64>);
 

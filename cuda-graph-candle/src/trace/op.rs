@@ -110,7 +110,7 @@ pub(crate) struct Attributes {
 }
 
 impl Kernel {
-    /// Becomes a copy of `other`, in the memory that it has.
+    /// Becomes a copy of `other`, reusing its own allocation for the arguments.
     pub(crate) fn assign(&mut self, other: &Self) {
         let mut arguments = std::mem::take(&mut self.arguments);
         arguments.clone_from(&other.arguments);

@@ -15,7 +15,7 @@ use cudarc::driver::{CudaFunction, LaunchConfig};
 
 use super::blas::Blas;
 
-pub(super) struct Bound<'a> {
+pub(super) struct Lowering<'a> {
     /// For each of the plan's sources.
     pub(super) functions: &'a [CudaFunction],
     /// For each of the plan's slots.
@@ -25,7 +25,7 @@ pub(super) struct Bound<'a> {
     pub(super) programmatic: bool,
 }
 
-impl Bound<'_> {
+impl Lowering<'_> {
     pub(super) fn add(&self, g: &mut Builder, steps: &[Step]) -> Result<()> {
         for step in steps {
             match step {

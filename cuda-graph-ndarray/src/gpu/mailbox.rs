@@ -30,7 +30,8 @@ impl Mailbox {
             self.contents.push((index, start..start + bytes));
         }
         let len = self.len();
-        self.memory.take_if(|(_, device)| !suits(device.len(), len));
+        self.memory
+            .take_if(|(_, device)| !is_right_size(device.len(), len));
         if self.memory.is_none() && !arrays.is_empty() {
             let device = Buffer::zeros(stream, len)?;
             self.memory = Some((PinnedBuffer::zeros(stream, len)?, device));
@@ -63,7 +64,7 @@ impl Mailbox {
 }
 
 /// Whether memory of size `capacity` is enough, and not wasteful.
-pub(super) fn suits(capacity: usize, needed: usize) -> bool {
+pub(super) fn is_right_size(capacity: usize, needed: usize) -> bool {
     const SLACK: usize = 1 << 20;
     (needed..=2 * needed + SLACK).contains(&capacity)
 }

@@ -21,7 +21,7 @@ use cuda_graph_compiler::nvrtc::Compiler;
 use cudarc::driver::{CudaFunction, CudaStream};
 
 use self::blas::Blas;
-pub(crate) use self::runner::{How, Runner};
+pub(crate) use self::runner::{RunKind, Runner};
 pub(crate) use self::stream::new_stream;
 pub(crate) use self::transfer::DeviceBytes;
 use crate::error::{Error, Result, from_nvrtc};
@@ -73,7 +73,7 @@ impl Gpu {
         };
         if !missing.is_empty() {
             let _span = tracing::debug_span!("compile", kernels = missing.len()).entered();
-            // Together, because NVRTC's fixed cost is that of several kernels.
+            // They are compiled together, because NVRTC's fixed cost is that of several kernels.
             let code = self
                 .compiler
                 .compile(&dialect.module(missing.iter().copied()))
@@ -108,15 +108,16 @@ impl Gpu {
         if !Capture::is_open_on(&self.stream)? {
             return prepare(&self.stream);
         }
-        let aside = || {
+        let on_helper_thread = || {
             let stream = self.stream.context().per_thread_stream();
             let prepared = prepare(&stream);
             stream.synchronize()?;
             prepared
         };
         thread::scope(|scope| {
-            let helper = thread::Builder::new().spawn_scoped(scope, aside);
-            // Without a thread, the work can still be done before the capture.
+            let helper = thread::Builder::new().spawn_scoped(scope, on_helper_thread);
+            // If no thread can start, report the capture: the caller can still do this work before
+            // it.
             let helper = helper.map_err(|_| cuda_graph::Error::InCapture)?;
             helper.join().unwrap_or_else(|panic| resume_unwind(panic))
         })
@@ -139,7 +140,7 @@ impl Drop for Gpu {
     }
 }
 
-/// Every value behind these locks is whole between statements, so a panic cannot spoil one.
+/// Ignores poisoning: a panic cannot leave any value behind these locks half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,19 +1,20 @@
-//! Keeps a graph for each set of device arrays that a pipeline takes turns on.
+//! Keeps a graph for each set of device arrays that a pipeline cycles through.
 //!
-//! Most sets never come back, so the first answer to a new one is to update the only graph. A set
-//! that does come back earns a graph of its own.
+//! Most sets never come back, so for a new one the current graph is updated. A set that does come
+//! back gets a graph of its own.
 
 use std::collections::VecDeque;
 use std::sync::Weak;
 
-/// Enough for a scheme that rotates four time levels.
-const OTHERS: usize = 3;
+/// The most earlier bindings that are kept. It is enough for a solver that rotates four time
+/// levels.
+const MAX_OTHERS: usize = 3;
 
 /// The arrays of one run.
 #[derive(Clone, Debug)]
 pub(super) struct Binding {
-    /// Of each input and output, or `None` for one on the host. A graph keeps its memory alive, so
-    /// an address cannot come back as another array's.
+    /// The address of each input and output, or `None` for one on the host. A graph keeps its
+    /// memory alive, so an address cannot come back as another array's.
     pub(super) addresses: Vec<Option<u64>>,
     /// One for each device array, which lives as long as that does.
     pub(super) arrays: Vec<Weak<()>>,
@@ -37,7 +38,7 @@ pub(super) struct Rotation<G> {
     pub(super) current: Option<G>,
     /// What `current` is fit to launch on.
     bound: Option<Binding>,
-    /// Earlier bindings, oldest first, each with its graph if it has earned one.
+    /// Earlier bindings, oldest first, each with its graph if it has one of its own.
     others: VecDeque<(Binding, Option<G>)>,
 }
 
@@ -54,7 +55,7 @@ impl<G> Default for Rotation<G> {
 impl<G> Rotation<G> {
     /// Returns whether `current` is now the graph for `wanted`. If not, the caller updates or makes
     /// that graph, and then calls [`bind`](Self::bind).
-    pub(super) fn turn_to(&mut self, wanted: &Binding) -> bool {
+    pub(super) fn switch_to(&mut self, wanted: &Binding) -> bool {
         let is_useful = |other: &Binding| other.is_alive() && other.transfers_like(wanted);
         let is_wanted = |other: &Binding| other.addresses == wanted.addresses;
         self.others.retain(|(other, _)| is_useful(other));
@@ -69,7 +70,7 @@ impl<G> Rotation<G> {
             let graph = self.current.take_if(|_| known.is_some());
             self.others.push_back((previous, graph));
             self.others
-                .drain(..self.others.len().saturating_sub(OTHERS));
+                .drain(..self.others.len().saturating_sub(MAX_OTHERS));
         }
         let Some((_, Some(graph))) = known else {
             return false;
@@ -96,21 +97,21 @@ mod tests {
 
     use super::*;
 
-    /// Runs on each of `turns`, and notes whether it replayed, updated or instantiated.
-    fn play(rotation: &mut Rotation<usize>, arrays: &[Arc<()>], turns: &[usize]) -> String {
-        let run = |&turn: &usize| {
+    /// Runs on each array in `order`, and notes whether it replayed, updated or instantiated.
+    fn play(rotation: &mut Rotation<usize>, arrays: &[Arc<()>], order: &[usize]) -> String {
+        let run = |&array: &usize| {
             let wanted = Binding {
-                addresses: vec![Some(turn as u64)],
-                arrays: vec![Arc::downgrade(&arrays[turn])],
+                addresses: vec![Some(array as u64)],
+                arrays: vec![Arc::downgrade(&arrays[array])],
             };
-            if rotation.turn_to(&wanted) {
-                assert_eq!(rotation.current, Some(turn));
+            if rotation.switch_to(&wanted) {
+                assert_eq!(rotation.current, Some(array));
                 return 'r';
             }
             rotation.bind(&wanted);
-            rotation.current.replace(turn).map_or('i', |_| 'u')
+            rotation.current.replace(array).map_or('i', |_| 'u')
         };
-        turns.iter().map(run).collect()
+        order.iter().map(run).collect()
     }
 
     fn arrays() -> Vec<Arc<()>> {
@@ -126,8 +127,8 @@ mod tests {
             (4, "iuuuiiirrrrr"),
             (5, "iuuuuuuuuuuu"),
         ] {
-            let turns: Vec<_> = (0..12).map(|run| run % period).collect();
-            assert_eq!(play(&mut Rotation::default(), &arrays(), &turns), expected);
+            let order: Vec<_> = (0..12).map(|run| run % period).collect();
+            assert_eq!(play(&mut Rotation::default(), &arrays(), &order), expected);
         }
     }
 

@@ -17,8 +17,8 @@ use cudarc::driver::{CudaFunction, CudaStream};
 
 use super::blas::Blas;
 use super::failures::Failures;
-use super::graph::Bound;
-use super::mailbox::{Mailbox, suits};
+use super::graph::Lowering;
+use super::mailbox::{Mailbox, is_right_size};
 use super::rotation::{Binding, Rotation};
 use super::{DeviceBytes, Gpu};
 use crate::device_array::{Resident, Storage};
@@ -33,12 +33,12 @@ pub(crate) struct Runner {
     executables: Rotation<Executable>,
     /// The graph that the latest capture was given, with the addresses of its arrays.
     exported: Option<(Vec<Option<u64>>, ExportedGraph)>,
-    /// Dropped last, since it sees to releasing the modules and cuBLAS.
+    /// Dropped last, since its drop releases the modules and cuBLAS.
     gpu: Arc<Gpu>,
 }
 
 /// How a run's graph gets onto the device.
-pub(crate) enum How<'a> {
+pub(crate) enum RunKind<'a> {
     Launch,
     Profile(&'a mut Profile),
     NodeByNode,
@@ -55,7 +55,7 @@ struct Loaded {
     outputs: Vec<(Kind, Vec<usize>)>,
     /// Whether the last output is the code of a failed check, which no caller has a place for.
     has_checks: bool,
-    /// From the first program with checks on.
+    /// Made for the first program that has checks, and kept from then on.
     failures: Option<Failures>,
 }
 
@@ -94,19 +94,19 @@ impl Runner {
         &mut self,
         sources: &[Source<'_>],
         sinks: &mut [Sink<'_>],
-        how: How<'_>,
+        run_kind: RunKind<'_>,
     ) -> Result<(Vec<HostArray>, Mode)> {
         let arrays = device_arrays(sources, sinks)?;
         let mut obstacle = None;
-        if matches!(how, How::Launch) && Capture::is_open_on(&self.gpu.stream)? {
+        if matches!(run_kind, RunKind::Launch) && Capture::is_open_on(&self.gpu.stream)? {
             obstacle = self.obstacle_to_recording(&arrays);
             if obstacle.is_none() {
                 self.record(&arrays, sources.len())?;
                 return Ok((Vec::new(), Mode::Recorded));
             }
         }
-        // It may work all the same: a candle step ends its capture for a call that needs that.
-        match (self.launch(sources, &arrays, how), obstacle) {
+        // Try to launch even in a capture: a candle step ends its capture when a call needs that.
+        match (self.launch(sources, &arrays, run_kind), obstacle) {
             (Err(Error::Graph(InCapture | StreamCapturing)), Some(obstacle)) => Err(obstacle),
             (launched, _) => launched.and_then(|mode| Ok((self.collect(sinks)?, mode))),
         }
@@ -116,11 +116,11 @@ impl Runner {
         &mut self,
         sources: &[Source<'_>],
         arrays: &[Option<&DeviceBytes>],
-        how: How<'_>,
+        run_kind: RunKind<'_>,
     ) -> Result<Mode> {
         self.exported = None;
         let (binding, mut mode) = (binding(arrays), Mode::Replayed);
-        if !self.executables.turn_to(&binding) {
+        if !self.executables.switch_to(&binding) {
             mode = self.bind(&arrays[..sources.len()], &arrays[sources.len()..])?;
             self.executables.bind(&binding);
         }
@@ -139,10 +139,10 @@ impl Runner {
             .current
             .as_mut()
             .expect("binding makes one");
-        match how {
-            How::Launch => executable.launch()?,
-            How::Profile(profile) => *profile = executable.profile()?,
-            How::NodeByNode => executable.graph().run_node_by_node()?,
+        match run_kind {
+            RunKind::Launch => executable.launch()?,
+            RunKind::Profile(profile) => *profile = executable.profile()?,
+            RunKind::NodeByNode => executable.graph().run_node_by_node()?,
         }
         Ok(mode)
     }
@@ -279,7 +279,7 @@ impl Loaded {
         if let Some((pinned, device)) = inbox.in_use()? {
             g.label("inputs").copy(&pinned, &device)?;
         }
-        Bound {
+        Lowering {
             functions: &self.functions,
             buffers: &buffers,
             blas: self.blas.as_ref(),
@@ -323,10 +323,11 @@ impl Loaded {
             kept => kept,
         };
         let old_workspace = old.map(|old| &old.workspace);
-        let workspace = match old_workspace.filter(|old| suits(old.len(), plan.workspace_bytes)) {
-            Some(old) => old.clone(),
-            None => Buffer::zeros(stream, plan.workspace_bytes)?,
-        };
+        let workspace =
+            match old_workspace.filter(|old| is_right_size(old.len(), plan.workspace_bytes)) {
+                Some(old) => old.clone(),
+                None => Buffer::zeros(stream, plan.workspace_bytes)?,
+            };
         let mut buffers = Vec::new();
         for region in &plan.slots {
             buffers.push(match &region.home {

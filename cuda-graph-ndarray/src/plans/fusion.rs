@@ -9,13 +9,8 @@ use cuda_graph_compiler::rewrite::unroll_short_axes;
 use ndarray::{Array, Axis, s};
 
 use super::simulate::simulate;
-use super::{Grid, conjugate_gradient, laplacian, loop_steps, plan};
-use crate::trace::{Sites, trace};
+use super::{Grid, conjugate_gradient, laplacian, loop_steps, plan, program};
 use crate::{Arrays, Plan, Tracer};
-
-fn program<O: Arrays>(shape: [usize; 2], function: impl Fn(&Tracer, Grid) -> O) -> Program {
-    trace(&function, &[shape.to_vec()], &mut Sites::default()).unwrap()
-}
 
 /// The number of kernels, and the workspace.
 fn cost<O: Arrays>(shape: [usize; 2], function: impl Fn(&Tracer, Grid) -> O) -> (usize, usize) {

@@ -12,6 +12,7 @@ mod simulate;
 use cuda_graph_compiler::emit::Dialect;
 use cuda_graph_compiler::nvrtc::Compiler;
 use cuda_graph_compiler::plan::{DevicePlan, Step};
+use cuda_graph_compiler::program::Program;
 use ndarray::{Axis, Ix1, Ix2, s};
 
 use crate::trace::{Sites, trace};
@@ -19,8 +20,12 @@ use crate::{Arrays, Plan, Traced, Tracer};
 
 type Grid = Traced<f64, Ix2>;
 
+fn program<O: Arrays>(shape: [usize; 2], function: impl Fn(&Tracer, Grid) -> O) -> Program {
+    trace(&function, &[shape.to_vec()], &mut Sites::default()).unwrap()
+}
+
 fn plan<O: Arrays>(shape: [usize; 2], function: impl Fn(&Tracer, Grid) -> O) -> DevicePlan {
-    DevicePlan::new(&trace(&function, &[shape.to_vec()], &mut Sites::default()).unwrap())
+    DevicePlan::new(&program(shape, function))
 }
 
 fn summary<O: Arrays>(function: impl Fn(&Tracer, Grid) -> O) -> Plan {

@@ -9,13 +9,8 @@ use cuda_graph_compiler::program::{Op, Program};
 use ndarray::{Array, Axis, Dimension, Ix0, Ix1, Ix2, s};
 
 use super::simulate::simulate;
-use super::{Grid, loop_steps, plan, summary};
-use crate::trace::{Sites, trace};
+use super::{Grid, loop_steps, plan, program, summary};
 use crate::{Arrays, Integer, Traced, Tracer};
-
-fn program<O: Arrays>(shape: [usize; 2], function: impl Fn(&Tracer, Grid) -> O) -> Program {
-    trace(&function, &[shape.to_vec()], &mut Sites::default()).unwrap()
-}
 
 /// Whole numbers, so that sums are exact in any order.
 fn input(program: &Program) -> [HostArray; 1] {

@@ -18,13 +18,13 @@ pub(super) struct Builder {
     pub(super) program: Program,
     /// The blocks being traced, outermost first.
     pub(super) open: Vec<Scope>,
-    /// Of the checks that are left to the run.
+    /// The sites of the checks that are made at run time.
     pub(super) sites: Sites,
     /// How many random arrays have been drawn.
     pub(super) draws: i64,
 }
 
-/// A block that is being traced, with the scalars that it carries behind the user's back.
+/// A block that is being traced, with the hidden scalars that it carries.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Scope {
     pub(super) block: BlockId,
@@ -48,13 +48,8 @@ impl Scope {
 
 impl Builder {
     pub(super) fn new(sites: Sites) -> Self {
-        let program = Program {
-            nodes: Vec::new(),
-            blocks: vec![Block::default()],
-            inputs: Vec::new(),
-        };
         Self {
-            program,
+            program: Program::default(),
             open: vec![Scope::new(BlockId::ROOT, false)],
             sites,
             draws: 0,

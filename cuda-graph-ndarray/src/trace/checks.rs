@@ -54,8 +54,8 @@ impl Sites {
         Ok(len.map_or(0, |len| len as i64 + 1) << SITE_BITS | (index as i64 + 1))
     }
 
-    /// The outcome that a run's code stands for.
-    pub(crate) fn verdict(&self, code: i64) -> Result<(), Error> {
+    /// The error that a run's failure code stands for, if any.
+    pub(crate) fn decode(&self, code: i64) -> Result<(), Error> {
         let number = (code & ((1 << SITE_BITS) - 1)) as usize;
         let Some(&Site {
             operation,
@@ -80,12 +80,10 @@ impl Builder {
     pub(super) fn check_indices(
         &mut self,
         site: Site,
-        mut indices: Value,
+        indices: Value,
         len: usize,
     ) -> Result<(), Problem> {
-        while let Op::Reshape(source) = self.program[indices].op {
-            indices = source;
-        }
+        let indices = self.program.without_reshapes(indices);
         // Indices from outside a loop are looked at once, and not on every pass.
         let fails = self.within(self.program[indices].block, |builder| {
             let wide = builder.cast(indices, Kind::I64);

@@ -1,6 +1,6 @@
 //! Elementwise methods: maths functions, comparisons, selection and casts.
 
-use cuda_graph_compiler::element::{Kind, Scalar};
+use cuda_graph_compiler::element::Scalar;
 use cuda_graph_compiler::program::{Binary, Compare, Function, Math};
 use ndarray::{DimMax, Dimension, Ix0};
 
@@ -229,11 +229,7 @@ impl<T: Float, D: Dimension> Traced<T, D> {
         self.derive("is_infinite", |builder, value| {
             let magnitude = builder.map(Function::Abs, T::KIND, &[value])?;
             let infinity = builder.literal(Scalar::of(T::KIND, f64::INFINITY));
-            builder.map(
-                Function::Compare(Compare::Eq),
-                Kind::Bool,
-                &[magnitude, infinity],
-            )
+            builder.compare(Compare::Eq, magnitude, infinity)
         })
     }
 }

@@ -95,9 +95,10 @@ pub(crate) use with_array;
 #[error("an array of the shape {0:?} does not fit in memory")]
 pub struct OutOfMemory(pub Vec<usize>);
 
-/// Comes before ndarray allocates such an array, since that aborts the process if it fails.
+/// Checks that the host has room for such an array. Call it before ndarray allocates one, since a
+/// failed allocation aborts the process.
 pub fn ensure_room(kind: Kind, shape: &[usize]) -> Result<(), OutOfMemory> {
-    // A process that lacks this much cannot go on anyway.
+    // Smaller arrays are not checked: a process that lacks this much cannot go on anyway.
     const SMALL: usize = 1 << 24;
     let bytes = (shape.iter()).fold(kind.bytes(), |bytes, &len| bytes.saturating_mul(len));
     let mut probe = Vec::<u8>::new();

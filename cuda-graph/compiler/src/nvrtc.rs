@@ -48,7 +48,7 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// The first with the memory ordering instructions that reductions use.
+    /// The first architecture with the memory ordering instructions that reductions use.
     const OLDEST: i32 = 70;
 
     pub fn new((major, minor): (i32, i32)) -> Result<Self> {

@@ -2,8 +2,8 @@
 //!
 //! candle gives a row to one block. Each thread keeps the best of every 1,024th element, and then the
 //! upper half of the threads is merged into the lower, again and again. A value is replaced only by a
-//! better one. That order decides between equal values and hides what meets a NaN, so it is followed
-//! here.
+//! better one. That order breaks ties, and loses any value that is merged into a NaN, so it is
+//! reproduced here.
 
 use cuda_graph_compiler::element::Kind;
 use cuda_graph_compiler::program::{Binary, Compare, Function, Op, Reduction, Value};
@@ -45,7 +45,7 @@ impl Lifter<'_, '_> {
             x = self.map(Function::Select, &[is_hidden, worst, x]);
         }
         let best = self.total(reduction, x, rows);
-        let best = self.spread(best, rows);
+        let best = self.broadcast_rows(best, rows);
         let is_best = self.map(Function::Compare(Compare::Eq), &[x, best]);
         let rank = self.ranks(rows);
         let last = self.number(rank, f64::INFINITY);
@@ -56,10 +56,10 @@ impl Lifter<'_, '_> {
 
     /// Gives each element its thread's entry of `table`, whose rows are `pitch` apart.
     fn by_thread(&mut self, table: Value, pitch: i64, rows: &[Size; 2]) -> Value {
-        let turns = (self.memory.fix(&rows[1]) + THREADS - 1) / THREADS;
-        let shape = [rows[0].clone(), turns.into(), THREADS.into()];
+        let rounds = (self.memory.assume_constant(&rows[1]) + THREADS - 1) / THREADS;
+        let shape = [rows[0].clone(), rounds.into(), THREADS.into()];
         let repeated = self.view(table, &shape, &[pitch, 0, 1].map(Size::from));
-        self.view(repeated, rows, &[turns * THREADS, 1].map(Size::from))
+        self.view(repeated, rows, &[rounds * THREADS, 1].map(Size::from))
     }
 
     /// The NaNs, and all that is merged into a thread which began with one.

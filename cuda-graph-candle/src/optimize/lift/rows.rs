@@ -43,7 +43,7 @@ impl Lifter<'_, '_> {
     }
 
     /// Repeats each row's number along the row.
-    pub(super) fn spread(&mut self, per_row: Value, rows: &[Size; 2]) -> Value {
+    pub(super) fn broadcast_rows(&mut self, per_row: Value, rows: &[Size; 2]) -> Value {
         self.view(per_row, rows, &[1, 0].map(Size::from))
     }
 
@@ -53,12 +53,12 @@ impl Lifter<'_, '_> {
         let source = self.read_dense(0, kind, rows)?;
         let x = self.widen(source);
         let largest = self.total(Reduction::Max, x, rows);
-        let largest = self.spread(largest, rows);
+        let largest = self.broadcast_rows(largest, rows);
         let lowered = self.binary(Binary::Sub, x, largest);
         let power = self.math(Math::Exp, lowered);
         let sum = self.total(Reduction::Sum, power, rows);
         let scale = self.reciprocal(sum);
-        let scale = self.spread(scale, rows);
+        let scale = self.broadcast_rows(scale, rows);
         let result = self.binary(Binary::Mul, power, scale);
         Ok(self.cast(result, kind))
     }
@@ -70,7 +70,7 @@ impl Lifter<'_, '_> {
         let mut x = self.widen(source);
         if is_centred {
             let mean = self.total(Reduction::Mean, x, rows);
-            let mean = self.spread(mean, rows);
+            let mean = self.broadcast_rows(mean, rows);
             x = self.binary(Binary::Sub, x, mean);
         }
         let square = self.binary(Binary::Mul, x, x);
@@ -79,7 +79,7 @@ impl Lifter<'_, '_> {
         let epsilon = self.cast(epsilon, self.kind(x));
         let raised = self.binary(Binary::Add, variance, epsilon);
         let scale = self.math(Math::Rsqrt, raised);
-        let scale = self.spread(scale, rows);
+        let scale = self.broadcast_rows(scale, rows);
         x = self.binary(Binary::Mul, x, scale);
         for (source, binary) in (1..self.pointers.len() - 1).zip([Binary::Mul, Binary::Add]) {
             if self.pointers[source] != Pointer::Null {

@@ -55,7 +55,9 @@ impl Lifter<'_, '_> {
 
     pub(super) fn pool(&mut self, kind: Kind, is_max: bool) -> Lifted<Value> {
         let [_, sizes @ ..] = self.numbers::<5>()?;
-        let [height, width, down, across] = sizes.each_ref().map(|size| self.memory.fix(size));
+        let [height, width, down, across] = sizes
+            .each_ref()
+            .map(|size| self.memory.assume_constant(size));
         if !(1..=LARGEST_WINDOW).contains(&height.saturating_mul(width)) {
             return Err("its window has more than 25 elements");
         }
@@ -66,7 +68,7 @@ impl Lifter<'_, '_> {
             .iter_mut()
             .zip([(height, down), (width, across)])
         {
-            let room = self.memory.fix(len) - window;
+            let room = self.memory.assume_constant(len) - window;
             if room < 0 || window < 1 || step < 1 {
                 return Err(UNUSUAL);
             }

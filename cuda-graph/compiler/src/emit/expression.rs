@@ -117,18 +117,18 @@ impl<'a> Emitter<'a> {
             return total.clone();
         }
         if !self.program[value].is_scalar() {
-            return self.remembered(value, position);
+            return self.cached(value, position);
         }
         let Some(hoisted) = self.hoisted.take() else {
-            return self.remembered(value, &Position::SCALAR);
+            return self.cached(value, &Position::SCALAR);
         };
         let body = std::mem::replace(&mut self.section, hoisted);
-        let variable = self.remembered(value, &Position::SCALAR);
+        let variable = self.cached(value, &Position::SCALAR);
         self.hoisted = Some(std::mem::replace(&mut self.section, body));
         variable
     }
 
-    fn remembered(&mut self, value: Value, position: &Position) -> String {
+    fn cached(&mut self, value: Value, position: &Position) -> String {
         let key = (value, position.clone());
         if let Some(variable) = self.section.known.elements.get(&key) {
             return variable.clone();

@@ -48,8 +48,8 @@ pub(crate) struct Operations(Vec<String>);
 
 impl Operations {
     pub(crate) fn mention(&mut self, operation: &dyn Display) {
-        const MOST: usize = 6;
-        if self.0.len() < MOST {
+        const MAX_OPERATIONS: usize = 6;
+        if self.0.len() < MAX_OPERATIONS {
             let word = format!("_{operation}");
             if !self.0.contains(&word) {
                 self.0.push(word);

@@ -18,8 +18,9 @@ use crate::program::{Program, Value};
 /// The size of every block.
 pub const THREADS: usize = 256;
 
-/// How many groups of blocks one kernel can count the arrivals of.
-pub const TICKETS: usize = 1024;
+/// The most tickets that one kernel can use. A ticket counts how many blocks of a group have
+/// finished, so that the last of them can join their results.
+pub(crate) const TICKETS: usize = 1024;
 
 /// The element types and their functions, for handwritten kernels too.
 pub const ELEMENTS: &str = include_str!("elements.cu");
@@ -114,7 +115,8 @@ fn optional(flag: Option<Slot>) -> Argument {
     flag.map_or(Argument::Bits64(0), Argument::Read)
 }
 
-/// `flags` tell whether the loop was entered, and whether its last first half asked for more.
+/// The kernel that copies loop state. For a loop whose body is emitted twice, `flags` tell whether
+/// the loop was entered, and whether the first half of its last pass asked to go on.
 pub(crate) fn copy_state(
     from: Slot,
     to: Slot,

@@ -16,7 +16,8 @@ const ROW: &str = "team.row";
 
 /// How many of its elements a thread keeps in registers between passes. It recomputes the others.
 const KEPT: usize = 16;
-/// Beyond these, keeping would take too many registers, or too many copies of a long body.
+/// Beyond these limits, keeping elements would take too many registers, or too many copies of a
+/// long body.
 const MAX_KEPT_BYTES: usize = 16;
 const MAX_KEEPING_LINES: usize = 256;
 
@@ -121,7 +122,7 @@ struct Writer<'a> {
     axis: usize,
     /// The parameter with the length of a row.
     len: String,
-    /// The values that passes leave in registers for later ones, if they do.
+    /// The values that a pass leaves in registers for later passes. `None` if nothing is kept.
     kept: Option<Vec<Value>>,
 }
 
@@ -323,7 +324,7 @@ impl Split {
         const ELEMENTS_PER_THREAD: usize = 8;
         const WARP: usize = 32;
         /// Keeps the rounding error of a thread's running sum small.
-        const LONGEST_RUN: usize = 1024;
+        const MAX_TERMS_PER_THREAD: usize = 1024;
 
         // Off the innermost axis, a warp's loads coalesce only if its threads have different outputs.
         let widest = if innermost {
@@ -333,12 +334,14 @@ impl Split {
         };
         let mut team = len / ELEMENTS_PER_THREAD;
         if revisits {
-            // Every member pays for every join, so each takes all that it can keep.
+            // Every thread of a team takes part in every join, so teams are small: each thread
+            // takes as many elements as it can keep.
             team = len.div_ceil(KEPT);
         } else if innermost {
-            // Once the GPU is full, more rows to a block share more of what is broadcast to them.
+            // Once the GPU is full, smaller teams are better: a block then has more rows, which
+            // share the loads of broadcast values.
             let filling = TICKETS * THREADS / outputs.max(1);
-            team = team.min(filling.max(WARP).max(len / LONGEST_RUN));
+            team = team.min(filling.max(WARP).max(len / MAX_TERMS_PER_THREAD));
         }
         team = team.next_power_of_two().min(widest);
         while team > 1 && outputs.div_ceil(THREADS / team) > MAX_BLOCKS {

@@ -44,7 +44,8 @@ fn from_elements<T: Tagged>(shape: &[usize], elements: Vec<T>) -> HostArray {
     HostArray::new(ArrayD::from_shape_vec(shape, elements).expect("tracing checked the shapes"))
 }
 
-/// The length of the axis, and of a step along it. An empty array has no steps, so any will do.
+/// The length of the axis, and of a step along it. The step is at least 1, which is harmless for an
+/// empty array.
 fn around(array: &HostArray, axis: usize) -> (usize, usize) {
     let shape = array.extents();
     (

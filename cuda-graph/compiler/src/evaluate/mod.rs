@@ -62,14 +62,14 @@ impl Interpreter {
         inputs: impl Iterator<Item = HostArray>,
     ) -> Result<Vec<HostArray>, OutOfMemory> {
         let count = self.program.nodes.len();
-        let mut run = Run {
+        let mut evaluation = Evaluation {
             interpreter: self,
             arrays: vec![None; count],
             outcomes: vec![Vec::new(); count],
         };
-        run.bind(&self.program.inputs, inputs);
-        let outputs = run.block(BlockId::ROOT)?;
-        drop(run);
+        evaluation.bind(&self.program.inputs, inputs);
+        let outputs = evaluation.block(BlockId::ROOT)?;
+        drop(evaluation);
         let expand =
             |(array, &value): (_, &Value)| rearrange::expand(array, &self.program[value].shape);
         outputs
@@ -80,14 +80,14 @@ impl Interpreter {
     }
 }
 
-struct Run<'a> {
+struct Evaluation<'a> {
     interpreter: &'a Interpreter,
     arrays: Vec<Option<HostArray>>,
     /// What each control node yielded.
     outcomes: Vec<Vec<HostArray>>,
 }
 
-impl Run<'_> {
+impl Evaluation<'_> {
     fn bind(&mut self, values: &[Value], arrays: impl IntoIterator<Item = HostArray>) {
         for (value, array) in values.iter().zip(arrays) {
             self.arrays[value.0] = Some(array);
@@ -237,7 +237,8 @@ impl Run<'_> {
             }) => {
                 let (mut current, mut going) = (self.get_all(initial), self.holds(*enter));
                 while going {
-                    // A result that stayed behind would keep the next pass from working in place.
+                    // Drop the last pass's results: a second owner would keep the next pass from
+                    // working in place.
                     program[*body]
                         .results
                         .iter()

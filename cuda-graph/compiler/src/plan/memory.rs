@@ -80,7 +80,8 @@ impl Lives {
 /// Gives each `(life, size)` the lowest range of bytes that is free throughout its life.
 fn first_fit(wanted: &[(Range<usize>, usize)]) -> Vec<Range<usize>> {
     let mut order: Vec<_> = (0..wanted.len()).collect();
-    // Of slots born together, the longest lived go lowest, which leaves fewer holes.
+    // Among slots whose lives start together, the longest-lived go lowest, which leaves fewer
+    // holes.
     order.sort_by_key(|&index| {
         (
             wanted[index].0.start,

@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use super::{Home, Region, Step};
 use crate::emit::{Argument, Slot};
 
-/// More would rarely run at once, and would keep more temporaries alive together.
+/// The most steps side by side. More would rarely run at once, and would keep more temporaries
+/// alive together.
 const MAX_WIDTH: usize = 8;
 
 pub(super) fn group(steps: &mut Vec<Step>, slots: &mut Vec<Region>) {

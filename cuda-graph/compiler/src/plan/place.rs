@@ -4,8 +4,8 @@
 //! the old state, if nothing reads the old state afterwards. Otherwise:
 //!
 //! - A body of kernels alone is emitted twice, from the state to a spare slot and back. The second
-//!   half does nothing if the first ended the loop, and then one copy after the loop brings the state
-//!   home. All such bodies are doubled, since that also halves the cost of the while node.
+//!   half does nothing if the first ended the loop, and then one copy after the loop moves the state
+//!   back. All such bodies are doubled, since that also halves the cost of the while node.
 //!   Where one array of the state becomes another, as in `(now, next)`, each is the other's spare.
 //! - A body with a product or a conditional cannot skip a half, and ends with a copy.
 
@@ -31,7 +31,7 @@ pub(super) fn place(schedule: &Schedule<'_>) -> DevicePlan {
         schedule,
         plan,
         slot_of: vec![None; program.nodes.len()],
-        destined: HashMap::new(),
+        destinations: HashMap::new(),
         source_index: HashMap::new(),
         tickets: None,
     };
@@ -45,7 +45,7 @@ pub(super) fn place(schedule: &Schedule<'_>) -> DevicePlan {
     }
     for (index, &output) in program.outputs().iter().enumerate() {
         let slot = placer.add_slot(Home::Output(index), program[output].bytes());
-        placer.destine(output, slot);
+        placer.set_destination(output, slot);
     }
     let steps = placer.block(BlockId::ROOT, Pass::default());
     DevicePlan {
@@ -60,7 +60,7 @@ struct Placer<'a> {
     plan: DevicePlan,
     slot_of: Vec<Option<Slot>>,
     /// Slots chosen for values that are yet to be written.
-    destined: HashMap<Value, Slot>,
+    destinations: HashMap<Value, Slot>,
     source_index: HashMap<String, usize>,
     tickets: Option<Slot>,
 }
@@ -88,17 +88,17 @@ impl Placer<'_> {
         Slot(self.plan.slots.len() - 1)
     }
 
-    fn destine(&mut self, result: Value, slot: Slot) {
-        self.destined
+    fn set_destination(&mut self, result: Value, slot: Slot) {
+        self.destinations
             .insert(self.schedule.first_writer(result), slot);
     }
 
     fn assign(&mut self, value: Value) -> Slot {
         if let Op::Put { base, .. } = self.program[value].op {
-            self.destined.insert(value, self.slot(base));
+            self.destinations.insert(value, self.slot(base));
         }
         let slot = self
-            .destined
+            .destinations
             .remove(&value)
             .unwrap_or_else(|| self.scratch(self.program[value].bytes()));
         *self.slot_of[value.0].insert(slot)
@@ -190,7 +190,7 @@ impl Placer<'_> {
             .collect();
         let bodies = blocks.map(|block| {
             for (&result, &slot) in program[block].results.iter().zip(&slots) {
-                self.destine(result, slot);
+                self.set_destination(result, slot);
             }
             self.block(block, Pass::default())
         });
@@ -299,7 +299,7 @@ impl Placer<'_> {
     fn pass(&mut self, repeat: &Loop, from: &[Slot], to: &[Slot], pass: Pass) -> Vec<Step> {
         for (index, state) in repeat.state.iter().enumerate() {
             self.slot_of[state.0] = Some(from[index]);
-            self.destine(self.program[repeat.body].results[index], to[index]);
+            self.set_destination(self.program[repeat.body].results[index], to[index]);
         }
         self.block(repeat.body, pass)
     }

@@ -50,7 +50,7 @@ impl DevicePlan {
         Ok(())
     }
 
-    /// Leaves out what holds no data.
+    /// Names the slots, apart from tickets and empty parts of the workspace.
     fn list(&self, slots: impl IntoIterator<Item = Slot>) -> String {
         let name = |slot: Slot| match (&self.slots[slot.0].home, self.slots[slot.0].bytes) {
             (Home::Input(index), _) => Some(format!("input {index}")),

@@ -1,13 +1,13 @@
 //! Builds a program without control flow, whose sizes may change from call to call.
 //!
-//! Its arrays are looked at as memory is: an operand counts by its elements in row-major order, and
-//! gets the shape that its user needs.
+//! Arrays are treated like flat memory: only an operand's elements in row-major order matter, and
+//! it is reshaped to whatever its user needs.
 
 use super::{Block, BlockId, Factor, Function, Node, Op, Program, Reduction, Value};
 use crate::element::{Kind, Scalar};
 use crate::size::Size;
 
-impl Default for Program<Size> {
+impl<S> Default for Program<S> {
     fn default() -> Self {
         Self {
             nodes: Vec::new(),
@@ -81,7 +81,7 @@ impl Program<Size> {
         self.push(op, self[source].kind, shape)
     }
 
-    /// A scalar is broadcast.
+    /// `value` reshaped to `shape`, or broadcast to it if it is a scalar.
     pub fn shaped(&mut self, value: Value, shape: &[Size]) -> Value {
         match &self[value].shape[..] {
             own if own == shape => value,

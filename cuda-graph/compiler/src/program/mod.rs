@@ -338,7 +338,7 @@ impl Node {
         self.shape.is_empty()
     }
 
-    pub fn is_whole_reduction(&self) -> bool {
+    pub(crate) fn is_whole_reduction(&self) -> bool {
         matches!(self.op, Op::Reduce { axis: None, .. })
     }
 }
@@ -424,7 +424,7 @@ impl<S> Program<S> {
     }
 
     /// The value that `value` merely copies, if it does.
-    pub fn copied_from(&self, value: Value) -> Option<Value> {
+    pub(crate) fn copied_from(&self, value: Value) -> Option<Value> {
         match &self[value].op {
             Op::Map(Function::Cast, operands) if self[operands[0]].kind == self[value].kind => {
                 Some(operands[0])

@@ -21,7 +21,7 @@ impl Display for Value {
 /// One word, which may be part of a kernel's name.
 impl Display for Function {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        // Of `Binary(Add)`, the last word says it all.
+        // Only the last word is used: `Binary(Add)` becomes `add`.
         let name = lowercase(self);
         let mut words = name.split(|character: char| !character.is_ascii_alphanumeric());
         f.write_str(words.rfind(|word| !word.is_empty()).unwrap_or_default())

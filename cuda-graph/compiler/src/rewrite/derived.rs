@@ -9,8 +9,8 @@ use crate::program::{Op, Program, Value};
 /// About what a kernel can compute for free while it waits for an element, in additions.
 const FREE: u32 = 16;
 
-/// For each value, whether it is such a one. Loop state does not count as in memory, since a later
-/// read of it could prevent an update in place.
+/// For each value, whether it is cheaply derived in this way. Loop state does not count as in
+/// memory, since a later read of it could prevent an update in place.
 pub(crate) fn cheaply_derived(program: &Program, expansions: &Expansions) -> Vec<bool> {
     // The array, and what an element costs.
     let mut derived: Vec<Option<(Value, u32)>> = Vec::with_capacity(program.nodes.len());

@@ -6,10 +6,10 @@ use crate::size::Size;
 /// A block takes a whole row, so rows longer than this are reduced in parts if they are few.
 const LONG_ROW: i64 = 1 << 14;
 const FEW_ROWS: i64 = 64;
-const SHORTEST_PART: i64 = 256;
+const MIN_PART_LEN: i64 = 256;
 
 pub fn simplify_layouts(old: &Program<Size>) -> Program<Size> {
-    let (mut new, mut renamed) = (Program::default(), Vec::<Value>::new());
+    let (mut new, mut renamed) = (Program::<Size>::default(), Vec::<Value>::new());
     for node in &old.nodes {
         let mut op = node.op.clone();
         op.for_each_value(|value| *value = renamed[value.0]);
@@ -77,7 +77,7 @@ fn reduce_in_parts(
     if rows > FEW_ROWS || len <= LONG_ROW || reduction == Reduction::Mean {
         return None;
     }
-    let parts = (2..=(len / SHORTEST_PART).min(1024)).rfind(|parts| len % parts == 0)?;
+    let parts = (2..=(len / MIN_PART_LEN).min(1024)).rfind(|parts| len % parts == 0)?;
     let partial = program.reduce_rows(
         reduction,
         source,

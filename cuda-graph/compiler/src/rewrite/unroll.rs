@@ -206,7 +206,7 @@ impl Unroller {
         stacked
     }
 
-    /// `value` at `index` along `axis`, computed from the like components of its operands.
+    /// `value` at `index` along `axis`, computed from the matching components of its operands.
     fn component(&mut self, value: Value, axis: usize, index: usize, depth: usize) -> Value {
         let key = (self.block, value, axis, index);
         if let Some(&known) = self.components.get(&key) {

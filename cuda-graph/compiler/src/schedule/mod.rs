@@ -174,7 +174,8 @@ impl<'a> Schedule<'a> {
             } => self.reduce_rows(value, (source, axis)),
             _ if self.should_inline(value, after_reduction) => {
                 let uses = &self.uses[value.0];
-                // Its reduction is met later, and must find that the site has waited for it.
+                // The reduction that it depends on is visited later, so reserve the site's row
+                // layout for that now.
                 if let Some(layout) = self.row_layout(value, uses) {
                     self.adopt(uses[0].site, layout);
                 }
@@ -255,7 +256,7 @@ impl<'a> Schedule<'a> {
             _ => Role::Sweep(self.class(value)),
         };
         let level_for = |read: &Use| {
-            let reader = &self.sites[self.lift(read.site, node.block)];
+            let reader = &self.sites[self.enclosing_site(read.site, node.block)];
             let shares_kernel = match role {
                 Role::Alone(_) => false,
                 _ if node.is_scalar() => reader.role == Role::Scalars,
@@ -344,7 +345,7 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Notes what computing `value` for `read` needs in turn.
+    /// Records the uses of operands that follow from computing `value` for `read`.
     fn demand_operands(&mut self, value: Value, read: Use) {
         let node = &self.program[value];
         let (aligned, moved) = match node.op {
@@ -408,7 +409,7 @@ impl<'a> Schedule<'a> {
     }
 
     /// The site in `block` that is `site` or encloses it.
-    fn lift(&self, site: usize, block: BlockId) -> usize {
+    fn enclosing_site(&self, site: usize, block: BlockId) -> usize {
         let control = self.program.enclosing(self.sites[site].block, block);
         control
             .and_then(|control| self.site_of[control.0])

@@ -43,11 +43,11 @@ impl Schedule<'_> {
 
     /// Whether `result`, of a loop's body, may take the memory of `state`.
     pub(crate) fn can_overwrite(&self, state: Value, result: Value) -> bool {
-        (self.uses[state.0].iter()).all(|&read| self.survives(read, state, result))
+        (self.uses[state.0].iter()).all(|&read| self.reads_before_overwrite(read, state, result))
     }
 
     /// Whether `read` of `state` is done before `result` changes what it reads.
-    fn survives(&self, read: Use, state: Value, result: Value) -> bool {
+    fn reads_before_overwrite(&self, read: Use, state: Value, result: Value) -> bool {
         let program = self.program;
         if program.copied_from(result) == Some(state) {
             return true;
@@ -62,7 +62,7 @@ impl Schedule<'_> {
         let Site {
             block, position, ..
         } = self.sites[writer_site];
-        let reader = &self.sites[self.lift(read.site, block)];
+        let reader = &self.sites[self.enclosing_site(read.site, block)];
         match &self.tasks(block)[position] {
             _ if reader.position != position => reader.position < position,
             Task::Alone(control) => match (&program[*control].op, &program[writer].op) {
@@ -71,7 +71,11 @@ impl Schedule<'_> {
                     let inner = self.sites[read.site].block;
                     blocks.iter().any(|&branch| {
                         (inner == branch || program.enclosing(inner, branch).is_some())
-                            && self.survives(read, state, program[branch].results[*index])
+                            && self.reads_before_overwrite(
+                                read,
+                                state,
+                                program[branch].results[*index],
+                            )
                     })
                 }
                 _ => false,

@@ -13,7 +13,8 @@ pub(super) enum Coordinate {
     Along,
     /// The axis has length 1, and is broadcast.
     Zero,
-    /// Whatever a value, read by a path, makes of it for an axis of its source.
+    /// An index that we do not follow. It is identified by the path on which a value is read, that
+    /// value, and the axis of its source.
     Other(Path, Value, usize),
 }
 

@@ -18,7 +18,7 @@ pub(crate) struct Rows {
     pub(crate) layout: Layout,
     /// In reverse program order. They need not be stored.
     pub(crate) reductions: Vec<Value>,
-    /// How many of them the row's elements need in turn.
+    /// How many of their results are needed by the row's own elements.
     revisits: usize,
 }
 
@@ -97,7 +97,7 @@ impl Schedule<'_> {
     /// otherwise to one before.
     pub(super) fn reduce_rows(&mut self, value: Value, origin @ (source, axis): Origin) {
         let node = &self.program[value];
-        let level = |read: &Use| self.sites[self.lift(read.site, node.block)].level;
+        let level = |read: &Use| self.sites[self.enclosing_site(read.site, node.block)].level;
         let uses = &self.uses[value.0];
         let earliest = uses.iter().map(level).max();
         let (first, later): (Vec<Use>, Vec<Use>) =

@@ -18,8 +18,8 @@ pub struct Fit {
 }
 
 impl Fit {
-    /// `calls` have equally many numbers. One that `is_size` denies is the bits of a scalar, which
-    /// nothing else follows from.
+    /// `calls` have equally many numbers. A number for which `is_size` is false is the bits of a
+    /// scalar, and no other number is derived from it.
     pub fn of(calls: &[&[i64]], is_size: impl Fn(usize) -> bool) -> Self {
         let count = calls.first().map_or(0, |call| call.len());
         let history = |place: usize| Vec::from_iter(calls.iter().map(|call| call[place]));

@@ -82,7 +82,7 @@ impl Size {
     }
 
     /// The quotient, if there is never a remainder.
-    pub fn over(&self, divisor: impl Into<Self>) -> Option<Self> {
+    pub fn exact_div(&self, divisor: impl Into<Self>) -> Option<Self> {
         let divisor = divisor.into();
         if let (Some(number), Some(divisor)) = (self.known(), divisor.known()) {
             return (number.checked_rem(divisor)? == 0).then(|| (number / divisor).into());
@@ -106,11 +106,11 @@ impl Size {
 
     /// The largest number that always divides it. That of zero is zero.
     pub fn factor(&self) -> i64 {
-        gcd(self.without_constant().1, self.constant)
+        gcd(self.constant_and_factor().1, self.constant)
     }
 
     /// Its constant, and the largest number that always divides the rest.
-    pub(crate) fn without_constant(&self) -> (i64, i64) {
+    pub(crate) fn constant_and_factor(&self) -> (i64, i64) {
         let coefficients = self.terms.iter().map(|&(_, coefficient)| coefficient);
         (self.constant, coefficients.fold(0, gcd))
     }
@@ -192,7 +192,7 @@ impl fmt::Debug for Size {
 #[derive(Debug, Default)]
 pub struct Assumptions {
     symbols: Vec<i64>,
-    /// Those of other calls, for which all has to hold too.
+    /// The symbols of other calls, for which every assumption has to hold too.
     others: Vec<Vec<i64>>,
     never_negative: RefCell<BTreeSet<Size>>,
 }
@@ -222,7 +222,8 @@ impl Assumptions {
         size.at(&self.symbols)
     }
 
-    /// Whether `low <= high`. A yes is assumed for later calls. A no means nothing.
+    /// Whether `low <= high`. If it returns true, that becomes a condition for later calls. False
+    /// does not imply `low > high`.
     pub fn at_most(&self, low: impl Into<Size>, high: impl Into<Size>) -> bool {
         let room = high.into() - low;
         let holds = self.values(&room).all(|room| room >= 0);
@@ -273,14 +274,14 @@ mod tests {
     fn polynomials_divide_only_without_a_remainder() {
         let (s, t) = (Size::symbol(0), Size::symbol(1));
         let (length, width) = (&s + 1, &t * 64);
-        assert_eq!((&length * &width * 3).over(&length), Some(&t * 192));
-        assert_eq!((&length * &length).over(&length), Some(length.clone()));
-        assert_eq!(width.over(16), Some(&t * 4));
-        assert_eq!(length.over(&s), None);
-        assert_eq!(length.over(2), None);
-        assert_eq!(Size::from(6).over(&s), None);
-        assert_eq!(Size::from(0).over(&s), Some(0.into()));
-        assert_eq!(s.over(0), None);
+        assert_eq!((&length * &width * 3).exact_div(&length), Some(&t * 192));
+        assert_eq!((&length * &length).exact_div(&length), Some(length.clone()));
+        assert_eq!(width.exact_div(16), Some(&t * 4));
+        assert_eq!(length.exact_div(&s), None);
+        assert_eq!(length.exact_div(2), None);
+        assert_eq!(Size::from(6).exact_div(&s), None);
+        assert_eq!(Size::from(0).exact_div(&s), Some(0.into()));
+        assert_eq!(s.exact_div(0), None);
         assert_eq!((&length * &width - 5).at(&[2, 3]), 571);
     }
 

@@ -28,7 +28,8 @@ pub(super) enum Frame {
     Rows {
         rows: Size,
         len: Size,
-        is_narrow: bool,
+        /// Most of the GPU is then idle, so the kernel does little more than the reduction.
+        has_few_long_rows: bool,
     },
     FewRows(FewRows),
     Tiled(Tiled),
@@ -42,8 +43,8 @@ pub(super) enum Frame {
 #[derive(Debug)]
 pub(super) struct Kernel {
     pub(super) frame: Frame,
-    /// Kernels can run in the order of this: by the value that they are anchored at, with the sweeps
-    /// that one needs just before it.
+    /// Sorting by this gives an order in which kernels can run: by the value that each is anchored
+    /// at, and with a sweep just before the kernel that needs it.
     pub(super) position: (usize, usize),
     /// The thread's own element, as the one variable of the kernel's indices.
     pub(super) own: Index,
@@ -162,7 +163,7 @@ impl Anchors {
                 let frame = Frame::Rows {
                     rows: rows.clone(),
                     len: len.clone(),
-                    is_narrow: graph.estimate(len) > LONG_ROW && graph.estimate(rows) < 64,
+                    has_few_long_rows: graph.estimate(len) > LONG_ROW && graph.estimate(rows) < 64,
                 };
                 self.start(graph, value, frame)
             });
@@ -181,8 +182,9 @@ impl Anchors {
             Frame::Rows {
                 rows,
                 len,
-                is_narrow,
-            } => (!is_narrow && *graph.count(value) == rows * len).then(|| kernel.own.clone()),
+                has_few_long_rows,
+            } => (!has_few_long_rows && *graph.count(value) == rows * len)
+                .then(|| kernel.own.clone()),
             _ => None,
         };
         let at_home = graph
@@ -198,7 +200,7 @@ impl Anchors {
         };
         place
             .or(whole)
-            .filter(|place| !place.is_tangled())
+            .filter(|place| !place.is_too_deep())
             .filter(|place| {
                 let mut reads = graph.reads(value, place).into_iter();
                 reads.all(|read| self.is_local(graph, read.value, &read.index, home, &mut 64))
@@ -220,7 +222,7 @@ impl Anchors {
         if let Some(place) = &self.places[value.0] {
             return place == index;
         }
-        if index.is_tangled() {
+        if index.is_too_deep() {
             return false;
         }
         *fuel = fuel.saturating_sub(1);

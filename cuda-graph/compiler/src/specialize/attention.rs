@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::Gpu;
 use super::graph::Graph;
 use super::index::Index;
+use super::{Gpu, div_ceil};
 use crate::element::Kind;
 use crate::program::{Op, Value};
 use crate::size::Size;
 
-/// How far before the second product the first is sought, in nodes.
+/// How many nodes before the second product are searched for the first.
 const REACH: usize = 1024;
 const MAX_INNER: usize = 128;
 const MAX_REDUCTIONS: usize = 4;
@@ -20,7 +20,7 @@ const MAX_HEAD: i64 = 256;
 /// The most numbers in a tile of keys or values, or in a block's results. They pass through registers.
 const TILE: i64 = 8192;
 /// With rows so long that a block takes fewer queries than this, cuBLAS is faster.
-const FEWEST_QUERIES: i64 = 8;
+const MIN_QUERIES: i64 = 8;
 
 #[derive(Debug)]
 pub(super) struct Attention {
@@ -74,7 +74,7 @@ impl Attention {
         let head = graph.product(scores)[2].known().filter(is_suitable)?;
         let width = width.known().filter(is_suitable)?;
         let bound = |size, least| graph.assumptions.bound(size, least);
-        // A growing cache then needs no new kernel for a long time.
+        // A high bound on the keys, so that a growing cache needs no new kernel for a long time.
         let least_keys = if *rows == 1 { 4096 } else { 128 };
         let bounds = [bound(batch, 1), bound(rows, 16), bound(length, least_keys)];
         let mut attention = Self {
@@ -89,7 +89,7 @@ impl Attention {
         };
         let widest = power_of_two(head.max(width));
         attention.keys = (TILE / widest).min(power_of_two(bounds[2])).clamp(32, 256);
-        let fewest = attention.queries.min(FEWEST_QUERIES);
+        let fewest = attention.queries.min(MIN_QUERIES);
         while attention.shared_bytes() > gpu.shared_bytes || attention.queries * widest > TILE {
             if attention.queries == fewest {
                 return None;
@@ -104,7 +104,7 @@ impl Attention {
 
     /// How many blocks share the queries of one member of the batch.
     pub(super) fn tiles(&self) -> i64 {
-        (self.bounds[1] + self.queries - 1) / self.queries
+        div_ceil(self.bounds[1], self.queries)
     }
 
     pub(super) fn blocks(&self) -> i64 {
@@ -117,7 +117,7 @@ impl Attention {
 
     /// The distance between rows of scores. This and other paddings spread rows over the banks.
     pub(super) fn pitch(&self) -> i64 {
-        (self.bounds[2] + 31) / 32 * 32 + 4
+        div_ceil(self.bounds[2], 32) * 32 + 4
     }
 
     pub(super) fn shared_bytes(&self) -> i64 {
@@ -163,7 +163,7 @@ fn between(graph: &Graph<'_>, scores: Value, dot: Value) -> Option<BTreeSet<Valu
             continue;
         }
         match graph.program[value].op {
-            _ if seen.len() > 2 * MAX_INNER || index.is_tangled() => return None,
+            _ if seen.len() > 2 * MAX_INNER || index.is_too_deep() => return None,
             Op::Dot(_) if value == scores && index == score => {}
             Op::Reduce { .. } if graph.rows(value) == rows && index == row => {
                 open.push((graph.operands(value)[0], score.clone()));

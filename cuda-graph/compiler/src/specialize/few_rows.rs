@@ -1,18 +1,17 @@
 //! Decides which products have so few rows that reading the weights is all that counts.
 
-use super::Problem;
 use super::graph::Graph;
+use super::{Problem, VECTOR_BYTES, div_ceil};
 use crate::element::Kind;
 use crate::program::{Op, Value};
 use crate::size::Size;
 
-/// The pieces of such a product, for handwritten kernels too. It follows
+/// The CUDA building blocks of such a product, for handwritten kernels too. It follows
 /// [`ELEMENTS`](crate::emit::ELEMENTS).
 pub const TEMPLATE: &str = include_str!("few_rows.cu");
 
 /// A block takes this many rows of the input, and this many of the weights at a time.
 pub const TILE: [usize; 2] = [8, 16];
-const VECTOR_BYTES: usize = 16;
 const WARPS: std::ops::RangeInclusive<usize> = 4..=16;
 const MAX_DEPTH: usize = 8;
 /// The grid is sized to ask for this many of a warp's steps, of 1 KiB each, on each multiprocessor.
@@ -34,34 +33,34 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn new(row_bytes: usize) -> Self {
-        Self::among(row_bytes, *WARPS.end())
+        Self::with_max_warps(row_bytes, *WARPS.end())
     }
 
-    fn among(row_bytes: usize, most_warps: usize) -> Self {
+    fn with_max_warps(row_bytes: usize, max_warps: usize) -> Self {
         // A warp reads four vectors of a row at each step.
         let steps = row_bytes.div_ceil(4 * VECTOR_BYTES);
-        let rounds = steps.div_ceil(most_warps * MAX_DEPTH);
-        let depth = steps.div_ceil(rounds * most_warps);
+        let rounds = steps.div_ceil(max_warps * MAX_DEPTH);
+        let depth = steps.div_ceil(rounds * max_warps);
         Self {
             warps: steps.div_ceil(rounds * depth).max(*WARPS.start()),
             depth,
         }
     }
 
-    pub fn most_blocks(self, multiprocessors: usize) -> usize {
+    pub fn max_blocks(self, multiprocessors: usize) -> usize {
         multiprocessors * (LOADS_IN_FLIGHT / (self.warps * self.depth)).max(1)
     }
 
-    /// The fewest blocks that need no more turns for `tiles` than the most would.
+    /// The fewest blocks that cover `tiles` in as few rounds as the largest grid would.
     fn blocks(self, tiles: usize, multiprocessors: usize) -> usize {
-        tiles.div_ceil(tiles.div_ceil(self.most_blocks(multiprocessors)))
+        tiles.div_ceil(tiles.div_ceil(self.max_blocks(multiprocessors)))
     }
 }
 
 #[derive(Debug)]
 pub(super) struct FewRows {
     pub(super) dot: Value,
-    /// Those of the whole batch, which has one matrix of weights.
+    /// The rows of the whole batch, which has one matrix of weights.
     pub(super) rows: Size,
     pub(super) inputs: i64,
     pub(super) outputs: i64,
@@ -95,25 +94,26 @@ impl FewRows {
         if !is_suitable || !graph.assumptions.at_most(&rows, MAX_ROWS) {
             return None;
         }
-        let groups = (graph.assumptions.bound(&rows, group) + group - 1) / group;
+        let groups = div_ceil(graph.assumptions.bound(&rows, group), group);
         let row_bytes = inputs * kind.bytes() as i64;
-        let most_bytes = if kind.is_half() {
+        let max_bytes = if kind.is_half() {
             MAX_REREAD_BYTES
         } else {
             MAX_REREAD_F32_BYTES
         };
-        if groups > 1 && groups * outputs * row_bytes > most_bytes {
+        if groups > 1 && groups * outputs * row_bytes > max_bytes {
             return None;
         }
 
-        let (tiles, multiprocessors) = ((outputs + tile - 1) / tile, problem.gpu.multiprocessors);
-        // Each warp's sums have to be joined, so with work enough for all, fewer take more.
-        let most_warps = match groups {
+        let (tiles, multiprocessors) = (div_ceil(outputs, tile), problem.gpu.multiprocessors);
+        // Each warp's sums have to be joined, so if there is enough work to fill the GPU, a block
+        // gets fewer warps that each do more.
+        let max_warps = match groups {
             1 => *WARPS.end(),
             _ => ((multiprocessors * 12 / (groups * tiles)) as usize)
                 .clamp(*WARPS.start(), *WARPS.end()),
         };
-        let sharing = Sharing::among(row_bytes as usize, most_warps);
+        let sharing = Sharing::with_max_warps(row_bytes as usize, max_warps);
         let share = (multiprocessors / groups).max(1);
         Some(Self {
             dot,

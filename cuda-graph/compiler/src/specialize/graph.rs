@@ -9,7 +9,8 @@ pub(super) struct Graph<'a> {
     pub(super) program: &'a Program<Size>,
     pub(super) assumptions: &'a Assumptions,
     counts: Vec<Size>,
-    /// The value that stands for each. A reshape that stands for itself is a copy into an output.
+    /// For each value, the one that it is a reshape of, or else itself. A reshape that maps to
+    /// itself is a copy into an output.
     aliases: Vec<Value>,
     outputs: Vec<Option<usize>>,
     /// `None` if no result depends on it, and past the end for an output.

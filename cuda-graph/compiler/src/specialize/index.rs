@@ -112,7 +112,7 @@ impl Index {
 
     /// Whether it is too deep to build on. Each sum that cannot be taken apart doubles the work of
     /// comparing it.
-    pub(super) fn is_tangled(&self) -> bool {
+    pub(super) fn is_too_deep(&self) -> bool {
         self.is_deeper_than(MAX_DEPTH)
     }
 
@@ -129,13 +129,13 @@ impl Index {
             .terms
             .iter()
             .map(|(_, coefficient)| coefficient.factor());
-        factors.fold(self.offset.without_constant().1, gcd)
+        factors.fold(self.offset.constant_and_factor().1, gcd)
     }
 
     /// `(whole, rest)` such that it is `whole * factor + rest`. `factor` divides its step.
     pub(super) fn in_units_of(&self, factor: i64) -> (Self, i64) {
-        let rest = self.offset.without_constant().0.rem_euclid(factor);
-        let divide = |size: &Size| size.over(factor).expect("the factor divides the step");
+        let rest = self.offset.constant_and_factor().0.rem_euclid(factor);
+        let divide = |size: &Size| size.exact_div(factor).expect("the factor divides the step");
         let terms = self
             .terms
             .iter()
@@ -184,11 +184,11 @@ impl Index {
         for (digit, coefficient) in &self.terms {
             let straddles = || {
                 let below = width
-                    .over(coefficient)
+                    .exact_div(coefficient)
                     .filter(|below| assumptions.at_most(1, below))?;
-                Some((digit.extent.over(&below)?, below))
+                Some((digit.extent.exact_div(&below)?, below))
             };
-            if let Some(rows) = coefficient.over(width) {
+            if let Some(rows) = coefficient.exact_div(width) {
                 high.push((digit.clone(), rows));
             } else if let Some((above, below)) = straddles() {
                 high.push((digit.part(&digit.divisor * &below, above), 1.into()));
@@ -200,8 +200,13 @@ impl Index {
                 low.push((digit.clone(), coefficient.clone()));
             }
         }
-        let rest = Size::from(self.offset.without_constant().0.rem_euclid(width.factor()));
-        let (row, rest) = match (&self.offset - &rest).over(width) {
+        let rest = Size::from(
+            self.offset
+                .constant_and_factor()
+                .0
+                .rem_euclid(width.factor()),
+        );
+        let (row, rest) = match (&self.offset - &rest).exact_div(width) {
             Some(row) => (row, rest),
             None => (0.into(), self.offset.clone()),
         };
@@ -210,10 +215,13 @@ impl Index {
             return (Self::sum(high, row), column);
         }
 
-        // Neighbours stay neighbours, as far as the width lets them.
+        // Divide out a common factor, so that adjacent elements are still seen to be adjacent, as
+        // far as the width allows.
         let factor = gcd(self.step(), width.factor());
         let (whole, rest) = self.in_units_of(factor);
-        let width = width.over(factor).expect("the factor divides the width");
+        let width = width
+            .exact_div(factor)
+            .expect("the factor divides the width");
         let digit = |divisor: Size, extent: &Size| Digit {
             base: Base::Sum(whole.clone().into()),
             bound: rows * &width,
@@ -242,7 +250,9 @@ impl Index {
         }
         let factor = gcd(self.step(), limit.factor());
         let (whole, rest) = self.in_units_of(factor);
-        let units = limit.over(factor).expect("the factor divides the limit");
+        let units = limit
+            .exact_div(factor)
+            .expect("the factor divides the limit");
         let inside =
             (Self::of(Base::Sum(whole.clone().into()), &units) * &factor.into()).plus(rest);
         let is_outside = |(least, greatest)| {
@@ -254,14 +264,14 @@ impl Index {
         }
     }
 
-    /// The same index of another place. It must have only one variable.
+    /// This index, with `place` substituted for its variable. It must have only one.
     pub(super) fn at(&self, place: &Self, assumptions: &Assumptions) -> Self {
         let term = |(digit, coefficient): &(Digit, Size)| {
             let base = match &digit.base {
                 Base::Sum(sum) => sum.at(place, assumptions),
                 _ => place.clone(),
             };
-            let above = digit.bound.over(&digit.divisor * &digit.extent);
+            let above = digit.bound.exact_div(&digit.divisor * &digit.extent);
             let shape = [
                 above.expect("a digit divides its bound"),
                 digit.extent.clone(),
@@ -351,7 +361,7 @@ mod tests {
             let mut expected = Vec::from_iter((0..60 * later).map(|i| i * lanes + lanes - 1));
             for (width, start, spare, grows) in steps {
                 let width = if grows { &symbol * width } else { width.into() };
-                let Some(rows) = count.over(&width) else { continue };
+                let Some(rows) = count.exact_div(&width) else { continue };
                 let (row, column) = index.split([&rows, &width], &assumptions);
                 let pitch = &rows + start + spare;
                 index = (column * &pitch + row).plus(start);

@@ -29,6 +29,14 @@ use crate::emit::Source;
 use crate::program::{Op, Program, Value};
 use crate::size::{Assumptions, Size};
 
+/// The widest load or store of one thread.
+const VECTOR_BYTES: usize = 16;
+
+/// For a count and a positive divisor. `i64::div_ceil` is not stable.
+fn div_ceil(count: i64, divisor: i64) -> i64 {
+    (count + divisor - 1) / divisor
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Gpu {
     pub multiprocessors: i64,
@@ -51,7 +59,7 @@ pub struct Problem<'a> {
     pub input_alignments: &'a [usize],
     pub outputs: &'a [Destination],
     pub gpu: Gpu,
-    /// Gains what the plan assumes.
+    /// Planning adds whatever it assumes to this.
     pub assumptions: &'a Assumptions,
 }
 
@@ -84,7 +92,8 @@ pub struct Launch {
 pub struct Product {
     /// How many of the program's products come before it.
     pub number: usize,
-    /// The first elements of the two factors and of the result, each as a place and so many bytes on.
+    /// The first elements of the two factors and of the result, each as a place and an offset in
+    /// bytes.
     pub matrices: [(Place, Size); 3],
 }
 

@@ -16,7 +16,7 @@ const MAX_VIEW_REPEATS: i64 = 4;
 
 // Costs are in additions.
 const LOAD: i64 = 2;
-/// No dearer than loading the result.
+/// Recomputing at this cost is no slower than loading the result.
 const FREE: i64 = 4;
 const MAX_REPEATED_COST: i64 = 64;
 /// What the GPU gets done in the time that another kernel would add.
@@ -104,7 +104,7 @@ impl Pass<'_> {
         if (uses.is_empty() && !is_required) || matches!(op, Op::Input(_)) {
             return;
         }
-        // Its home cannot wait for it to be stored.
+        // Uses in its home kernel are always inlined, since that kernel cannot wait for the store.
         let home = self.stores.anchors.homes[value.0];
         let (mut inlined, others): (Vec<_>, Vec<_>) =
             uses.into_iter().partition(|read| Some(read.kernel) == home);
@@ -142,7 +142,7 @@ impl Pass<'_> {
             return true;
         }
         if uses.iter().any(|read| {
-            self.kernels()[read.kernel].size >= MAX_KERNEL_SIZE || read.index.is_tangled()
+            self.kernels()[read.kernel].size >= MAX_KERNEL_SIZE || read.index.is_too_deep()
         }) {
             return false;
         }
@@ -161,13 +161,13 @@ impl Pass<'_> {
         match uses {
             _ if cost <= FREE => true,
             [_] if repeats == 0 => true,
-            _ if is_shared && self.passing_writer(value, uses).is_some() => false,
+            _ if is_shared && self.user_that_can_store(value, uses).is_some() => false,
             _ => cost <= MAX_REPEATED_COST && repeats.saturating_mul(cost) <= LAUNCH,
         }
     }
 
     /// The first kernel that needs `value`, if that meets each of its elements once anyway.
-    fn passing_writer(&self, value: Value, uses: &[Use]) -> Option<usize> {
+    fn user_that_can_store(&self, value: Value, uses: &[Use]) -> Option<usize> {
         let first = self.first_user(value, uses)?;
         let (kernel, whole) = (
             &self.kernels()[first],
@@ -192,7 +192,7 @@ impl Pass<'_> {
         if let (Some(home), Some(place)) = (home, &self.stores.anchors.places[value.0]) {
             return (home, place.clone());
         }
-        let writer = self.passing_writer(value, uses).unwrap_or_else(|| {
+        let writer = self.user_that_can_store(value, uses).unwrap_or_else(|| {
             // As late as can be, so that its memory is not held for long.
             let before = self
                 .first_user(value, uses)
@@ -220,7 +220,8 @@ impl Pass<'_> {
         }
     }
 
-    /// `kernel` reads all of `value` so many `times`, at `index` or else in an order of its own.
+    /// Notes that `kernel` reads all of `value`, `times` times over, at `index` or else in an order
+    /// of its own.
     fn demand(&mut self, kernel: usize, value: Value, index: Option<Index>, times: i64) {
         let count: &Size = self.graph.count(value);
         self.uses[value.0].push(Use {
@@ -235,9 +236,11 @@ impl Pass<'_> {
         kernel.reductions.insert(0, reduction);
         let (index, times) = match &kernel.frame {
             Frame::Attention(attention) => (Some(attention.score.clone()), 1),
-            // Work is as dear here as if every multiprocessor did it.
+            // With so few blocks most of the GPU is idle, so work costs as much as if every
+            // multiprocessor did it.
             Frame::Rows {
-                is_narrow: true, ..
+                has_few_long_rows: true,
+                ..
             } => (None, 64),
             _ => (Some(kernel.own.clone()), 1),
         };
@@ -271,8 +274,8 @@ impl Pass<'_> {
                         .iter()
                         .any(|&inner| graph.is_view(inner))
                 };
-                let is_dear = graph.is_view(source) && (across > MAX_VIEW_REPEATS || is_nested());
-                &[right, left][..1 + usize::from(is_dear)]
+                let is_costly = graph.is_view(source) && (across > MAX_VIEW_REPEATS || is_nested());
+                &[right, left][..1 + usize::from(is_costly)]
             }
             _ => &[left, right],
         };

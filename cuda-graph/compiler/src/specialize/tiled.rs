@@ -3,8 +3,8 @@
 //! cuBLAS fills the GPU with such a product by splitting its sums, which takes a second kernel, and
 //! what follows takes a third. Here the warps of one block share the sums.
 
-use super::Problem;
 use super::graph::Graph;
+use super::{Problem, div_ceil};
 use crate::element::Kind;
 use crate::emit::THREADS;
 use crate::program::Value;
@@ -14,7 +14,7 @@ const WARPS: i64 = THREADS as i64 / 32;
 /// How many terms of each sum a warp takes at a time.
 const STEP: i64 = 16;
 /// The sums that a lane can keep in registers.
-const MOST_SUMS: i64 = 72;
+const MAX_SUMS: i64 = 72;
 
 // Times are in cycles of a multiprocessor, as measured on Hopper.
 const BYTES_PER_CYCLE: i64 = 24;
@@ -26,7 +26,7 @@ const LIBRARY_TERMS_PER_CYCLE: i64 = 88;
 #[derive(Debug)]
 pub(super) struct Tiled {
     pub(super) dot: Value,
-    /// Those of the whole batch, which has one matrix of weights.
+    /// The rows of the whole batch, which has one matrix of weights.
     pub(super) rows: Size,
     pub(super) inputs: i64,
     pub(super) outputs: i64,
@@ -37,7 +37,7 @@ pub(super) struct Tiled {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tile {
-    /// A warp's lanes form so many rows.
+    /// The number of rows in which a warp's lanes are arranged.
     pub(super) lanes_down: i64,
     /// The rows and columns of one lane.
     pub(super) share: [i64; 2],
@@ -53,7 +53,7 @@ impl Tile {
 
     fn grid(self, rows: i64, columns: i64) -> [i64; 2] {
         let [height, width] = self.size();
-        [(rows + height - 1) / height, (columns + width - 1) / width]
+        [div_ceil(rows, height), div_ceil(columns, width)]
     }
 
     /// The time of a block is that of its busiest unit: the arithmetic, shared memory or the L2 cache.
@@ -64,9 +64,9 @@ impl Tile {
             .max(2 * reads + 3 * lines / 2)
             .max(lines * STEP * 4 / BYTES_PER_CYCLE);
         // The units overlap only in part.
-        let turn = (WARPS * step * 7 / 5).max(LATENCY);
-        let turns = (inputs + STEP * WARPS - 1) / (STEP * WARPS);
-        BLOCK_START + turns * turn + height * width / 2
+        let round = (WARPS * step * 7 / 5).max(LATENCY);
+        let rounds = div_ceil(inputs, STEP * WARPS);
+        BLOCK_START + rounds * round + height * width / 2
     }
 
     pub(super) fn shared_bytes(self) -> i64 {
@@ -90,14 +90,13 @@ impl Tiled {
         let multiprocessors = problem.gpu.multiprocessors;
         let cycles = |tile: &Tile, rows| {
             let [down, across] = tile.grid(rows, outputs);
-            ((down * across + multiprocessors - 1) / multiprocessors)
-                .saturating_mul(tile.cycles(inputs))
+            div_ceil(down * across, multiprocessors).saturating_mul(tile.cycles(inputs))
         };
         let shares = (1..=9).flat_map(|down| (1..=9).map(move |across| [down, across]));
         let tiles = shares
             .flat_map(|share| [4, 8].map(|lanes_down| Tile { lanes_down, share }))
             .filter(|tile| {
-                tile.share[0] * tile.share[1] <= MOST_SUMS
+                tile.share[0] * tile.share[1] <= MAX_SUMS
                     && tile.shared_bytes() <= problem.gpu.shared_bytes
             });
         let best = |rows| tiles.clone().min_by_key(|tile| cycles(tile, rows));
@@ -108,15 +107,15 @@ impl Tiled {
         if cycles(&best(now)?, now) > library {
             return None;
         }
-        let most_rows = graph.assumptions.bound(&rows, 16);
-        let tile = best(most_rows)?;
+        let max_rows = graph.assumptions.bound(&rows, 16);
+        let tile = best(max_rows)?;
         Some(Self {
             dot,
             rows,
             inputs,
             outputs,
             tile,
-            grid: tile.grid(most_rows, outputs),
+            grid: tile.grid(max_rows, outputs),
         })
     }
 }

@@ -6,15 +6,13 @@
 use std::collections::HashMap;
 
 use super::super::index::{Base, Index, Presence};
-use super::super::{Layout, Place};
+use super::super::{Layout, Place, VECTOR_BYTES};
 use super::Writer;
 use crate::emit::{call, type_name};
 use crate::program::{Op, Value};
 use crate::size::{Size, gcd};
 
-const VECTOR_BYTES: usize = 16;
-
-/// A run of statements. Each sees the variables of those before it.
+/// A sequence of statements. Each sees the variables of those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Scope(usize);
 
@@ -32,7 +30,7 @@ type Guard = [(Index, Size)];
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Element(Value, Index, Vec<(Index, Size)>),
-    /// So many elements, at an index that counts such packs.
+    /// A pack of this many elements, at an index that counts packs.
     Pack(Value, i64, Index, Vec<(Index, Size)>),
     /// What a gather has read at an index of its indices.
     Picked(Value, Index, Vec<(Index, Size)>),
@@ -45,7 +43,7 @@ pub(super) struct Body {
     known: HashMap<Key, String>,
     /// The anchors, which the kernel's frame has computed.
     pub(super) provided: HashMap<Value, String>,
-    /// If each scope is a loop of its own over so many slots, variables are arrays.
+    /// If set, each scope is a loop of its own over this many slots, and variables are arrays.
     pub(super) slots: Option<i64>,
     pub(super) declarations: String,
 }
@@ -107,7 +105,7 @@ impl Writer<'_, '_> {
         variable + "[slot]"
     }
 
-    fn remembered(&mut self, key: Key, emit: impl FnOnce(&mut Self) -> String) -> String {
+    fn cached(&mut self, key: Key, emit: impl FnOnce(&mut Self) -> String) -> String {
         if let Some(variable) = self.body.known.get(&key) {
             return variable.clone();
         }
@@ -121,18 +119,18 @@ impl Writer<'_, '_> {
         for (digit, coefficient) in &index.terms {
             let mut term = match &digit.base {
                 Base::Variable(name) | Base::Gathered(name) => name.to_string(),
-                Base::Sum(sum) => self.remembered(Key::Sum(Index::clone(sum), scope), |writer| {
+                Base::Sum(sum) => self.cached(Key::Sum(Index::clone(sum), scope), |writer| {
                     let sum = writer.index(scope, sum);
                     writer.declare(scope, "u32", &sum)
                 }),
             };
             let is_highest = &digit.divisor * &digit.extent == digit.bound;
-            for (operator, size, is_idle) in [
+            for (operator, size, is_identity) in [
                 ('/', &digit.divisor, digit.divisor == 1),
                 ('%', &digit.extent, is_highest),
                 ('*', coefficient, *coefficient == 1),
             ] {
-                if !is_idle {
+                if !is_identity {
                     term += &format!(" {operator} {}", self.signature.size(size));
                 }
             }
@@ -180,7 +178,7 @@ impl Writer<'_, '_> {
             }
             None => matches!(self.layout.graph.program[value].op, Op::Input(_)),
         };
-        self.remembered(
+        self.cached(
             Key::Element(value, index.clone(), guard.into()),
             |writer| match is_loaded {
                 true => writer.load(value, index, guard),
@@ -218,7 +216,7 @@ impl Writer<'_, '_> {
         // A pack must not reach past the end of the array.
         let len = gcd(self.pack_len(value, index), graph.count(value).factor());
         let (whole, lane) = index.in_units_of(len);
-        let pack = self.remembered(
+        let pack = self.cached(
             Key::Pack(value, len, whole.clone(), guard.into()),
             |writer| {
                 let pack = format!("Pack<{}, {len}>", type_name(graph.program[value].kind));
@@ -279,7 +277,7 @@ impl Writer<'_, '_> {
                 let [source, indices] = [0, 1].map(|operand| graph.operands(value)[operand]);
                 let which = graph.gather(value, index, "").0;
                 let picked =
-                    self.remembered(Key::Picked(value, which.clone(), guard.into()), |writer| {
+                    self.cached(Key::Picked(value, which.clone(), guard.into()), |writer| {
                         let picked = writer.guarded(indices, &which, guard);
                         let (len, is_used) = (
                             writer.signature.size(graph.gathered_len(value)),
@@ -355,7 +353,7 @@ impl Writer<'_, '_> {
         };
         let rows = graph
             .count(value)
-            .over(width)
+            .exact_div(width)
             .expect("an output has whole rows");
         let (row, column) = index.split([&rows, width], graph.assumptions);
         row * pitch + column

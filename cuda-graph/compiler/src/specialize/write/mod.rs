@@ -12,7 +12,7 @@ use self::element::{Body, Scope};
 use self::signature::Signature;
 use super::anchors::Frame;
 use super::index::Index;
-use super::{Launch, Layout, few_rows};
+use super::{Launch, Layout, div_ceil, few_rows};
 use crate::emit::{Dialect, Source, THREADS};
 use crate::program::Value;
 use crate::size::Size;
@@ -69,7 +69,7 @@ pub(super) fn launch(layout: &Layout<'_>, kernels: &[usize]) -> (Source, Launch)
     let (mut body, mut blocks) = (String::new(), 0);
     for part in &parts {
         let end = blocks + part.blocks;
-        // Of a kernel alone, the text then does not depend on the grid.
+        // A lone kernel needs no test, which keeps its text independent of the grid.
         let condition = match kernels {
             [_] => "true".into(),
             _ => format!("blockIdx.x < {}", signature.boundary(end)),
@@ -97,10 +97,6 @@ pub(super) fn launch(layout: &Layout<'_>, kernels: &[usize]) -> (Source, Launch)
     (source, launch)
 }
 
-fn blocks_for(count: i64, per_block: i64) -> i64 {
-    (count + per_block - 1) / per_block
-}
-
 impl<'a> Writer<'a, '_> {
     fn stores(&self) -> &'a [(Value, Index)] {
         &self.layout.stores.anchors.kernels[self.kernel].stores
@@ -120,7 +116,7 @@ impl<'a> Writer<'a, '_> {
 
     fn sweep(&mut self, count: &Size) -> Part {
         let lanes = self.lanes(count);
-        let groups = count.over(lanes).expect("the lanes divide the count");
+        let groups = count.exact_div(lanes).expect("the lanes divide the count");
         self.body = Body::default();
         self.store_all(
             self.stores(),
@@ -138,7 +134,7 @@ impl<'a> Writer<'a, '_> {
                  {early}await_predecessor();\n\
                  if (block * THREADS + threadIdx.x >= {end}) return;\n{late}{work}"
             ),
-            blocks: blocks_for(
+            blocks: div_ceil(
                 self.layout.graph.assumptions.bound(&groups, 1 << 13),
                 THREADS as i64,
             ),

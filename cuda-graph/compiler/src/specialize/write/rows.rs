@@ -3,25 +3,27 @@
 //! A team of threads passes over its row once for each round of reductions, and once more for what
 //! follows. If a thread has few elements, it loads them first and keeps all in registers.
 
+use super::super::div_ceil;
 use super::super::index::Index;
 use super::element::Scope;
-use super::{Part, Writer, blocks_for};
+use super::{Part, Writer};
 use crate::emit::{THREADS, reducer};
 use crate::program::{Op, Reduction, Value};
 use crate::size::Size;
 
 /// The most elements that a thread keeps.
 const KEPT: i64 = 32;
-/// A thread adds more chunks than this in groups, or its rounding error would outgrow candle's.
-const SUMMED_IN_TURN: i64 = 8;
+/// A thread with more chunks than this sums them in groups of this size. Otherwise its rounding
+/// error would outgrow candle's.
+const SUM_GROUP_LEN: i64 = 8;
 /// With more threads than this for each multiprocessor, each takes more elements.
-const FULL: i64 = 1024;
+const THREADS_AT_FULL_LOAD: i64 = 1024;
 
 /// How a team works through its row. The text needs `team` to be declared.
 pub(super) struct Passes<'a> {
     pub(super) row: Index,
     pub(super) len: &'a Size,
-    /// A bound on that.
+    /// An upper bound on `len`.
     pub(super) longest: i64,
     pub(super) lanes: i64,
     pub(super) team: i64,
@@ -33,15 +35,15 @@ pub(super) type Last<'a, W> = Option<&'a dyn Fn(&mut W, &Index)>;
 impl Writer<'_, '_> {
     pub(super) fn rows(&mut self, rows: &Size, len: &Size) -> Part {
         let graph = self.layout.graph;
-        let (lanes, most_rows, longest) = (
+        let (lanes, max_rows, longest) = (
             self.lanes(len),
             graph.assumptions.bound(rows, 64),
             graph.assumptions.bound(len, 64),
         );
-        let chunks = blocks_for(longest, lanes);
-        let is_full = most_rows * chunks > FULL * self.layout.problem.gpu.multiprocessors;
-        let team =
-            blocks_for(chunks, if is_full { (16 / lanes).min(4) } else { 1 }).cast_unsigned();
+        let chunks = div_ceil(longest, lanes);
+        let is_full =
+            max_rows * chunks > THREADS_AT_FULL_LOAD * self.layout.problem.gpu.multiprocessors;
+        let team = div_ceil(chunks, if is_full { (16 / lanes).min(4) } else { 1 }).cast_unsigned();
         let team = team.next_power_of_two().min(THREADS as u64).cast_signed();
 
         let is_whole = |(value, _): &(Value, Index)| graph.count(*value) != rows;
@@ -71,7 +73,7 @@ impl Writer<'_, '_> {
                 team.ilog2(),
                 self.signature.size(rows),
             ),
-            blocks: blocks_for(most_rows, THREADS as i64 / team),
+            blocks: div_ceil(max_rows, THREADS as i64 / team),
             shared_bytes: 0,
         }
     }
@@ -82,11 +84,11 @@ impl Writer<'_, '_> {
         let &Passes {
             len, lanes, team, ..
         } = passes;
-        let chunks = len.over(lanes).expect("the lanes divide the row");
+        let chunks = len.exact_div(lanes).expect("the lanes divide the row");
         let own = passes.row.clone() * len + Index::variable("chunk", &chunks) * &lanes.into();
         let (chunks, slots) = (
             self.signature.size(&chunks),
-            blocks_for(passes.longest, lanes * team),
+            div_ceil(passes.longest, lanes * team),
         );
         let keeps = slots * lanes <= KEPT;
         self.body.slots = keeps.then_some(slots);
@@ -147,13 +149,13 @@ impl Writer<'_, '_> {
                 text += &format!("auto {total} = {reducer}::identity();\n");
                 let join =
                     |sum: &str, term: &str| format!("{sum} = {reducer}::join({sum}, {term});");
-                if slots > SUMMED_IN_TURN && matches!(reduction, Reduction::Sum | Reduction::Mean) {
+                if slots > SUM_GROUP_LEN && matches!(reduction, Reduction::Sum | Reduction::Mean) {
                     let part = self.signature.variable();
                     let flush =
                         format!("{}\n{part} = {reducer}::identity();\n", join(&total, &part));
                     text += &format!("auto {part} = {total};\n");
                     self.body.line(&format!(
-                        "if (is_real) {}\nif ((slot + 1) % {SUMMED_IN_TURN} == 0) {{\n{flush}}}",
+                        "if (is_real) {}\nif ((slot + 1) % {SUM_GROUP_LEN} == 0) {{\n{flush}}}",
                         join(&part, &terms[0])
                     ));
                     joins += &flush;
