@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::cuda::cudarc::driver::DevicePtr;
-use candle_core::{DType, Device, Storage, Tensor};
+use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::{Graphed, Stepper};
 use cuda_graph_tests::models::noise;
 
 use crate::controls::{Action, Entry, Fault, Kind};
 use crate::double::{DOUBLE, count, drain, ensure_nothing_is_left, isolated, settle};
+use crate::holds::address_of;
 use crate::oracle::Oracle;
 use crate::runners::{Runner, Step, Under, read, under};
 
@@ -41,14 +41,6 @@ unsafe extern "C" {
 }
 
 struct Comm(usize);
-
-fn address_of(tensor: &Tensor) -> u64 {
-    let Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
-        panic!("the tensor is on the host");
-    };
-    let slice = storage.as_cuda_slice::<f32>().unwrap();
-    slice.device_ptr(slice.stream()).0
-}
 
 fn check(status: u32) -> candle_core::Result<()> {
     match status {

@@ -25,7 +25,7 @@ fn last_kernel(x: &Tensor) -> candle_core::Result<Tensor> {
     x.exp().map(|_| x.clone())
 }
 
-fn address_of(tensor: &Tensor) -> u64 {
+pub fn address_of(tensor: &Tensor) -> u64 {
     let Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
         panic!("the tensor is on the host");
     };
@@ -144,11 +144,11 @@ fn another_device_dropped_in_mid_step(under: Under) -> Result<()> {
 }
 
 /// A cuDNN handle, as candle keeps one for each thread.
-struct Dnn(usize);
+pub struct Dnn(pub usize);
 
 #[allow(unsafe_code)]
 impl Dnn {
-    fn new() -> Self {
+    pub fn new() -> Self {
         unsafe extern "C" {
             fn cudnnCreate(handle: &mut usize) -> u32;
         }

@@ -8,6 +8,7 @@ mod collectives;
 #[path = "../faults/double/controls.rs"]
 #[allow(dead_code, reason = "the fault tests use the rest")]
 mod controls;
+mod convolutions;
 mod devices;
 mod double;
 mod evaluator;

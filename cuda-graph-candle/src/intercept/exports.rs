@@ -63,7 +63,7 @@ macro_rules! __hooked_functions {
     };
 }
 
-/// The functions of the CUDA runtime that allocate or wait, cuDNN's handles, and NCCL's communication.
+/// The functions of the CUDA runtime that allocate or wait, cuDNN's handles and convolution, and NCCL's communication.
 /// In those that end in `_ptsz`, the null stream is the thread's own.
 #[doc(hidden)]
 #[macro_export]
@@ -81,6 +81,10 @@ macro_rules! __hooked_runtime_functions {
             cudaDeviceSynchronize();
             cudnnCreate(handle: *mut Raw);
             cudnnDestroy(handle: Raw);
+            cudnnConvolutionForward(
+                handle: Raw, alpha: Raw, x_form: Raw, x: u64, filter_form: Raw, filter: u64, form: Raw,
+                algorithm: i32, workspace: u64, workspace_bytes: usize, beta: Raw, y_form: Raw, y: u64
+            );
             ncclAllGather(from: u64, to: u64, count: usize, element: u32, comm: Raw, stream: Raw);
             ncclAllReduce(from: u64, to: u64, count: usize, element: u32, reduction: u32, comm: Raw, stream: Raw);
             ncclAlltoAll(from: u64, to: u64, count: usize, element: u32, comm: Raw, stream: Raw);

@@ -60,7 +60,24 @@ pub(super) mod real {
 
     __hooked_functions!(forward_to_libraries);
     __hooked_runtime_functions!(forward_to_runtime);
-    forward_to_runtime!(ncclCommGetAsyncError(comm: Raw, state: *mut u32););
+
+    // The hooks ask these of libraries that the program may not link.
+    forward_to_runtime! {
+        cudnnGetStream(handle: Raw, stream: *mut Raw);
+        cudnnGetTensorNdDescriptor(
+            form: Raw, most: i32, element: *mut i32, count: *mut i32, sizes: *mut i32, strides: *mut i32
+        );
+        cudnnGetFilterNdDescriptor(
+            form: Raw, most: i32, element: *mut i32, format: *mut i32, count: *mut i32, sizes: *mut i32
+        );
+        cudnnGetConvolutionNdDescriptor(
+            form: Raw, most: i32, count: *mut i32, pads: *mut i32, strides: *mut i32, gaps: *mut i32,
+            mode: *mut i32, element: *mut i32
+        );
+        cudnnGetConvolutionGroupCount(form: Raw, groups: *mut i32);
+        cudnnGetConvolutionMathType(form: Raw, arithmetic: *mut i32);
+        ncclCommGetAsyncError(comm: Raw, state: *mut u32);
+    }
 }
 
 fn pointer(address: u64) -> Raw {
@@ -153,7 +170,9 @@ pub(crate) unsafe fn issue<'a>(gpu: &Gpu, ops: impl IntoIterator<Item = &'a Op>)
                 Op::Product(product, kernels) if kernels.is_empty() => {
                     Ok(check(op, multiply(gpu.blas.handle(), product))?)
                 }
-                Op::Product(_, kernels) => Ok(issue(gpu, &kernels[..])?),
+                Op::Product(_, kernels) | Op::Convolution(_, kernels) => {
+                    Ok(issue(gpu, &kernels[..])?)
+                }
                 &Op::Copy { to, from, bytes } => stream.copy(to, from, bytes),
                 &Op::Fill { to, value, bytes } => stream.fill(to, value, bytes),
                 Op::Upload { to, bytes, .. } => stream.upload(*to, bytes),

@@ -27,6 +27,7 @@
     clippy::too_many_arguments
 )]
 
+mod convolution;
 mod libraries;
 mod nccl;
 mod runtime;
@@ -35,6 +36,7 @@ use std::slice;
 
 use cuda_graph::sys::CUresult;
 
+pub use self::convolution::*;
 pub use self::libraries::*;
 pub use self::nccl::*;
 pub use self::runtime::*;

@@ -19,8 +19,8 @@ pub(crate) struct Piece {
     pub(crate) segments: Vec<Segment>,
     /// From this op on, the work has gone into the net. The last op then stands for all of it.
     pub(crate) captured_from: Option<usize>,
-    /// The places of NCCL's nodes in that last op. Its calls have shown what they use.
-    pub(super) nccl_nodes: Vec<Range<usize>>,
+    /// The places of NCCL's and cuDNN's nodes in that last op. Their calls show what they use.
+    pub(super) known_nodes: Vec<Range<usize>>,
     pub(crate) staging: Staging,
     /// The slots that it uses, which stay out of circulation until it has been launched.
     pub(crate) slots: Vec<Arc<Block>>,
@@ -51,7 +51,7 @@ impl Piece {
             ops: Vec::new(),
             segments: Vec::new(),
             captured_from: None,
-            nccl_nodes: Vec::new(),
+            known_nodes: Vec::new(),
             staging: Staging::new(&pools.staging),
             slots: Vec::new(),
             chunks: Vec::new(),
@@ -95,6 +95,7 @@ pub(crate) fn work(ops: &[Op], captured_from: Option<usize>) -> impl Iterator<It
 pub(crate) fn nodes_of(op: &Op) -> &[Op] {
     match op {
         Op::Product(_, kernels) if !kernels.is_empty() => kernels,
+        Op::Convolution(_, kernels) => kernels,
         _ if op.is_work() => std::slice::from_ref(op),
         _ => &[],
     }

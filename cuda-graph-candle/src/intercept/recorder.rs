@@ -21,7 +21,7 @@ use crate::memory::pins::{Freed, WatchId};
 use crate::memory::pools::Pools;
 use crate::memory::registry::{Home, Release, Watch};
 use crate::sync::lock;
-use crate::trace::{Collective, Draw, Launch, Op, Product};
+use crate::trace::{Collective, Convolution, Draw, Launch, Op, Product};
 use crate::{Error, Result};
 
 /// What a hook does with its call.
@@ -293,6 +293,30 @@ pub(super) fn multiply(settings: &Settings, describe: impl FnOnce() -> Option<Pr
             None => Ok(Handled::No),
         }
     })
+}
+
+/// `call` has cuDNN launch it.
+pub(super) fn convolve(
+    convolution: Convolution,
+    stream: Stream,
+    call: impl FnOnce() -> u32,
+) -> Handled {
+    record(stream, |open| {
+        (open
+            .tracer
+            .convolve(convolution, call, open.step, open.pending))
+        .map(Handled::With)
+    })
+}
+
+/// Whether `address` is in an input of a step that is being traced for a replay.
+pub(super) fn is_replayed_input(address: u64) -> bool {
+    let is_input = |state: &mut State| {
+        let purpose = state.tracer.as_ref().map(|tracer| tracer.purpose);
+        matches!(purpose, Some(Purpose::Replay | Purpose::Probe))
+            && (state.step.0.inputs.iter()).any(|input| input.contains(&address))
+    };
+    with(is_input).unwrap_or(false)
 }
 
 pub(super) fn draw(draw: Draw) -> Handled {

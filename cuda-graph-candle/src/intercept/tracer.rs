@@ -24,7 +24,7 @@ use crate::memory::pools::Pools;
 use crate::memory::registry::{Home, Release, Watch};
 use crate::memory::staging::SLOT_BYTES;
 use crate::sync::lock;
-use crate::trace::{self, Attributes, Collective, Kernel, Launch, Op, Product};
+use crate::trace::{self, Attributes, Collective, Convolution, Kernel, Launch, Op, Product};
 use crate::{Error, Result};
 
 /// What a launch can have without asking the driver for more.
@@ -195,7 +195,7 @@ impl Tracer {
         segment: cuda_graph::Segment,
         pending: &mut Pending,
     ) -> Result<()> {
-        let op = net::describe_segment(&segment, &pending.piece.nccl_nodes)?;
+        let op = net::describe_segment(&segment, &pending.piece.known_nodes)?;
         self.append(op, pending);
         pending.piece.segments.push(segment);
         Ok(())
@@ -291,7 +291,7 @@ impl Tracer {
             let first = net.len()?;
             self.capture_the_rest(pending)?;
             self.push_into_net(op.clone(), pending)?;
-            pending.piece.nccl_nodes.push(first..self.net()?.len()?);
+            pending.piece.known_nodes.push(first..self.net()?.len()?);
             pending.piece.ops.push(op);
             return Ok(true);
         }
@@ -306,6 +306,43 @@ impl Tracer {
             self.append(op, pending);
         }
         Ok(can_wait)
+    }
+
+    /// Has `call` launch a convolution into the net, which must have been polled. Returns its status.
+    pub(super) fn convolve(
+        &mut self,
+        convolution: Convolution,
+        call: impl FnOnce() -> u32,
+        step: &OpenStep,
+        pending: &mut Pending,
+    ) -> Result<u32, Halt> {
+        let (Tools { gpu, catalog, .. }, Some(net)) = (&self.tools, &mut self.net) else {
+            return Err(Halt::Stop(Stop::DriverRefused));
+        };
+        let first = net.len()?;
+        let status = call();
+        let (nodes, mut haul) = (first..net.len()?, Some(Haul::Entangled));
+        if pending.piece.captured_from.is_none() {
+            let caught = lock(catalog).haul(net, gpu, &self.watch);
+            pending.net = caught.is_ok().then(|| net.graph());
+            haul = caught?;
+        }
+        let op = |kernels: Vec<Op>| Op::Convolution(Box::new(convolution), kernels.into());
+        match haul {
+            None => {}
+            Some(Haul::Ops(kernels)) => self.push(op(kernels), step, pending)?,
+            Some(Haul::Segment(segment)) => {
+                self.append(op(Vec::new()), pending);
+                self.append(net::describe_segment(&segment, &[nodes])?, pending);
+                pending.piece.segments.push(segment);
+            }
+            Some(Haul::Entangled) => {
+                self.capture_the_rest(pending)?;
+                self.append(op(Vec::new()), pending);
+                pending.piece.known_nodes.push(nodes);
+            }
+        }
+        Ok(status)
     }
 
     /// Closes the net if it is empty, and returns whether it is. The piece stays open.

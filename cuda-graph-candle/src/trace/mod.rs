@@ -18,8 +18,8 @@ pub(crate) use self::flat::is_flat;
 pub(crate) use self::inputs::{Binding, Input};
 pub(crate) use self::meaning::{Binary, Meaning, Operation, Parameter, Unary};
 pub(crate) use self::op::{
-    Attributes, Distribution, Draw, ForeignNode, Function, Kernel, Launch, Matrix, Op, Product,
-    visit_arguments, word_at,
+    Attributes, Convolution, Distribution, Draw, ForeignNode, Function, Kernel, Launch, Matrix, Op,
+    Product, visit_arguments, word_at,
 };
 pub(crate) use self::verdict::{Observation, Verdict, verdict};
 

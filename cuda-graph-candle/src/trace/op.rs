@@ -19,6 +19,8 @@ pub(crate) enum Op {
     Kernel(Kernel),
     /// A cuBLAS call, and the kernels that cuBLAS makes of it. There are none until it is asked.
     Product(Box<Product>, #[serde(skip)] Arc<[Op]>),
+    /// A call of cuDNN, and its kernels. Without any, a foreign op behind it has its work.
+    Convolution(Box<Convolution>, #[serde(skip)] Arc<[Op]>),
     Copy {
         to: u64,
         from: u64,
@@ -182,6 +184,14 @@ pub(crate) struct Matrix {
     pub(crate) stride: i64,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Convolution {
+    /// The contents of its descriptors, its scales, its algorithm and the size of its workspace.
+    pub(crate) settings: Vec<i64>,
+    /// The input, the filter, the result and the workspace.
+    pub(crate) addresses: [u64; 4],
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Draw {
     pub(crate) generator: usize,
@@ -299,6 +309,7 @@ impl Op {
                 visit_arguments(&kernel.arguments, &kernel.function.parameter_sizes, visit)
             }
             Self::Product(product, _) => product.matrices.iter().for_each(|m| visit(m.address)),
+            Self::Convolution(call, _) => call.addresses.into_iter().for_each(visit),
             &Self::Copy { to, from, .. } => [to, from].into_iter().for_each(visit),
             Self::Upload { to, bytes, .. } => {
                 visit(*to);

@@ -88,6 +88,7 @@ impl Op {
         match self {
             Self::Kernel(kernel) => operation_of(&kernel.function.name),
             Self::Product(..) => Some("matmul"),
+            Self::Convolution(..) => Some("conv1d or conv2d"),
             Self::Draw(_) => Some("rand or randn"),
             _ => None,
         }
@@ -97,6 +98,8 @@ impl Op {
     pub(crate) fn label(&self) -> &str {
         match self {
             Self::Kernel(kernel) => &kernel.function.name,
+            Self::Convolution(..) => "cuDNN",
+            Self::Collectives(_) => "NCCL",
             Self::Copy { .. } => "copy",
             Self::Fill { .. } => "fill",
             Self::Upload { .. } => "upload",
@@ -112,6 +115,7 @@ impl Op {
                 let ([m, n, k], batch) = (product.size, product.batch);
                 format!("the product of {batch} × {n} × {k} by {k} × {m}")
             }
+            Self::Convolution(..) => "cudnnConvolutionForward".into(),
             Self::Copy { bytes, .. } => format!("the copy of {bytes} bytes"),
             Self::Fill { bytes, .. } => format!("the fill of {bytes} bytes"),
             Self::Upload { bytes, .. } => format!("the upload of {} bytes", bytes.len()),
@@ -151,6 +155,7 @@ impl Op {
                 let layouts = product.matrices.map(|m| (m.element, m.leading, m.stride));
                 format!(" {:?}", (product.transposes, layouts, product.method))
             }
+            Self::Convolution(call, _) => format!(" {:?}", call.settings),
             _ => String::new(),
         }
     }
@@ -169,6 +174,11 @@ impl Op {
                     word("alpha", product.scales[0]),
                     word("beta", product.scales[1]),
                 ]
+            }
+            Self::Convolution(call, _) => {
+                let names = ["the input", "the filter", "the result", "the workspace"];
+                let values = names.into_iter().zip(call.addresses);
+                Vec::from_iter(values.map(|(name, address)| word(name, address)))
             }
             &Self::Copy { to, from, .. } => vec![word("the target", to), word("the source", from)],
             &Self::Fill { to, value, .. } => {

@@ -69,14 +69,14 @@ fn a_gather_fuses_with_its_user() {
         })
     });
     // The indices are checked before the loop.
-    assert_eq!(loop_steps(&plan).0, 2, "{plan}");
+    assert_eq!(loop_steps(&plan).0, 4, "{plan}");
 }
 
 #[test]
 fn a_scan_is_one_kernel_a_pass_and_records_in_place() {
     let function = |t: &Tracer, x: Grid| t.scan(1000, x, |_, x| (x.sin(), x)).1;
     let plan = plan([64, 64], function);
-    assert_eq!((loop_steps(&plan).0, plan.state_copies), (2, 0), "{plan}");
+    assert_eq!((loop_steps(&plan).0, plan.state_copies), (4, 0), "{plan}");
     assert!(
         summary(function).workspace_bytes < 2 * super::GRID_BYTES,
         "{plan}"
@@ -91,7 +91,7 @@ fn a_loop_assigns_at_its_counter_in_place() {
             y
         })
     });
-    assert_eq!(loop_steps(&plan).0, 2, "{plan}");
+    assert_eq!(loop_steps(&plan).0, 4, "{plan}");
     assert!(plan.workspace_bytes < super::GRID_BYTES, "{plan}");
 }
 
@@ -319,4 +319,19 @@ fn the_toolkit_takes_the_half_types_and_wide_indices() {
         x.cumsum(Axis(0))
     });
     compile(&wide, (7, 5));
+}
+
+#[test]
+#[ignore = "needs NVRTC and a C++ compiler"]
+fn the_toolkit_and_the_host_end_a_short_body_after_any_of_its_copies() {
+    for passes in 0..=9 {
+        check(&program([5, 7], |t, x| {
+            let shifted = |x: &Grid| x.pad(&[(1, 0), (0, 0)], 1.0).slice(s![..-1, ..]) + x;
+            let leapfrog = |_, (old, now): (Grid, Grid)| (now.clone(), shifted(&now) - old);
+            (
+                t.for_loop(passes, x.clone(), |_, x| shifted(&x)),
+                t.for_loop(passes, (x.clone(), x.sin()), leapfrog),
+            )
+        }));
+    }
 }

@@ -169,9 +169,11 @@ impl<'a> StreamRef<'a> {
         // SAFETY: the driver has lent the graph and its last nodes until the next call on the
         // stream, and allows adding to it in mid-capture. Plain edges are the strictest kind.
         unsafe {
-            call!(cuGraphAddChildGraphNode(
-                &mut node, graph, last, count, child
-            ))?;
+            super::links::following(|| {
+                call!(cuGraphAddChildGraphNode(
+                    &mut node, graph, last, count, child
+                ))
+            })?;
             call!(cuStreamUpdateCaptureDependencies_v2(
                 self.0,
                 &mut node,

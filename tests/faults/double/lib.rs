@@ -58,6 +58,7 @@ macro_rules! infallible_entry_points {
 
 mod context;
 mod controls;
+mod cudnn;
 mod device;
 mod executables;
 mod graphs;

@@ -1,9 +1,10 @@
 // Copies loop state from its spare slot. Given flags, it does so only if the loop ran and ended
-// half way through its doubled body.
+// after the first or the third copy of its body.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_state(const mask *from, mask *to, u64 bytes, const mask *entered, const mask *continued) {
+    copy_state(const mask *from, mask *to, u64 bytes, const mask *entered, const mask *second,
+               const mask *third, const mask *fourth) {
   await_predecessor();
-  if (entered && (!*entered || *continued)) return;
+  if (entered && (!*entered || (*second && !(third && *third && !*fourth)))) return;
   const u64 first = u64(blockIdx.x) * THREADS + threadIdx.x, threads = u64(gridDim.x) * THREADS;
   const u64 packs = all_aligned(from, to) ? bytes / 16 : 0;
   for (u64 i = first; i < packs; i += threads)
