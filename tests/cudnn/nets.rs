@@ -98,6 +98,20 @@ fn net_2d(
     })
 }
 
+/// cuDNN reads the input itself, at an odd offset, and a part of it as the filter.
+fn net_on_views_of_the_input(dtype: DType) -> Net {
+    Net {
+        name: "views of the input".into(),
+        dtype,
+        shape: vec![5, 3, 7, 7],
+        forward: Box::new(|x| {
+            x.narrow(0, 1, 2)?
+                .conv2d(&x.narrow(0, 0, 4)?, 3, 1, 1, 1)?
+                .tanh()
+        }),
+    }
+}
+
 fn padded() -> Conv2dConfig {
     Conv2dConfig {
         padding: 1,
@@ -141,7 +155,7 @@ pub fn kinds(device: &Device) -> Result<Vec<Net>> {
     ];
     let mut nets = Vec::new();
     for dtype in DTYPES {
-        nets.push(net_1d(dtype, device)?);
+        nets.extend([net_1d(dtype, device)?, net_on_views_of_the_input(dtype)]);
         for (name, config) in contiguous {
             nets.push(net_2d(name, config, whole, dtype, device)?);
         }

@@ -19,6 +19,7 @@ use cuda_graph_tests::models::noise;
 use crate::controls::{Action, Entry, Kind};
 use crate::double::{DOUBLE, count, drain, ensure_nothing_is_left, isolated, settle};
 use crate::evaluator::ensure_optimized;
+use crate::holds::address_of;
 use crate::oracle::Oracle;
 use crate::runners::{Runner, Step, Under, read};
 
@@ -58,6 +59,7 @@ in_every_way! {
     a_wait_leaves_the_other_device_in_flight
     a_held_back_free_does_not_follow_the_other_device
     a_tensor_is_freed_behind_its_own_device
+    a_result_is_not_reused_before_its_copy_to_the_other_device
     running_out_of_memory_leaves_the_other_graphs
     dropping_a_runner_leaves_the_other_graphs
     a_step_may_drop_the_other_device
@@ -388,6 +390,19 @@ fn a_tensor_is_freed_behind_its_own_device(way: Way) -> Result<()> {
         own.call_and_read()
     })?;
     busy.ensure_replays()
+}
+
+fn a_result_is_not_reused_before_its_copy_to_the_other_device(way: Way) -> Result<()> {
+    let [mut source, target] = warm_sides(way)?;
+    let copy = source.call()?.to_device(&target.device)?;
+    source.call_and_read()?;
+    let is_copy =
+        |entry: &Entry| matches!(entry.action, Action::Copy { to, .. } if to == address_of(&copy));
+    ensure!(
+        (DOUBLE.take_log)().iter().any(is_copy),
+        "the next call has overtaken it"
+    );
+    Ok(())
 }
 
 fn running_out_of_memory_leaves_the_other_graphs(way: Way) -> Result<()> {

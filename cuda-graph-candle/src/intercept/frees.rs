@@ -117,6 +117,22 @@ pub(super) fn free_on(stream: Stream, owner: Option<&Gpu>, free: impl Fn(Stream)
     }
 }
 
+/// Makes this thread's stream in the `source` context follow a copy that another device's `stream` makes
+/// from it. Otherwise a runner could reuse the memory, once it is dropped, before the copy has run.
+pub(super) fn follow_copy_from(source: usize, stream: Stream) -> cuda_graph::Result<()> {
+    let is_other = source != raw::current_context() && !stream.is_capturing();
+    let Some(gpu) = process::gpus_in(source).pop().filter(|_| is_other) else {
+        return Ok(());
+    };
+    let copied = Event::after(stream, gpu.context())?;
+    let _entered = InContext::enter(gpu.context())?;
+    // A step that is open there would not let its stream wait.
+    match gpu.raw_stream().is_capturing() {
+        true => raw::in_relaxed_mode(|| copied.synchronize()),
+        false => gpu.raw_stream().wait(&copied),
+    }
+}
+
 /// Makes a handle's context current. cudarc does not, and a destruction waits for the context.
 ///
 /// # Safety

@@ -313,9 +313,28 @@ interruptions! {
     Read: cuMemcpyDtoHAsync_v2(to: Raw, from: u64, bytes: usize, stream: Raw) on stream [from];
     Wait: cuStreamSynchronize(stream: Raw) on stream [];
     OtherStream: cuGraphLaunch(executable: Raw, stream: Raw) on stream [];
-    OtherStream: cuMemcpyPeerAsync(
-        to: u64, to_context: Raw, from: u64, from_context: Raw, bytes: usize, stream: Raw
-    ) on stream [to, from];
+}
+
+pub unsafe fn cuMemcpyPeerAsync(
+    to: u64,
+    to_context: Raw,
+    from: u64,
+    from_context: Raw,
+    bytes: usize,
+    stream: Raw,
+) -> u32 {
+    interrupt(Stop::OtherStream, stream, &[to, from], |stream| {
+        // SAFETY: the caller's own call.
+        let status =
+            unsafe { real::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream) };
+        if status == SUCCESS {
+            raw::warn(frees::follow_copy_from(
+                from_context.addr(),
+                Stream::from_raw(stream),
+            ));
+        }
+        status
+    })
 }
 
 /// Calls that wait for the device, or that a capture forbids as if they did. Refusing one would leak.

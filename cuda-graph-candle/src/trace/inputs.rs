@@ -44,6 +44,8 @@ struct Use {
     input: Input,
     /// It reaches beyond the view, as candle's `copy` does.
     needs_storage: bool,
+    /// cuDNN has chosen kernels for its alignment, and is not asked again.
+    needs_alignment: bool,
     /// For each pointer into the input, the place of its op among the [compared](Trace::compared).
     ops: Vec<usize>,
     /// Every such op can be changed in a graph.
@@ -62,7 +64,8 @@ impl Use {
     }
 
     fn fits(&self, input: &Input) -> bool {
-        !self.needs_storage || self.input.place_in_storage() == input.place_in_storage()
+        (!self.needs_storage || self.input.place_in_storage() == input.place_in_storage())
+            && (!self.needs_alignment || self.input.alignment() == input.alignment())
     }
 }
 
@@ -89,10 +92,12 @@ impl Binding {
             let mut views = trace.inputs.iter().map(|input| &input.view);
             views.any(|view| view.contains(&start) && bytes as u64 <= view.end - start)
         };
+        let convolves = (trace.ops.iter()).any(|op| matches!(op, Op::Convolution(..)));
         let use_of = |input: &Input| {
             let mut found = Use {
                 input: input.clone(),
                 needs_storage: false,
+                needs_alignment: false,
                 ops: Vec::new(),
                 is_patchable: true,
                 proven_alignment: None,
@@ -105,6 +110,8 @@ impl Binding {
                     }
                 });
                 if found.ops.last() == Some(&place) {
+                    // A convolution reads a copy of an input.
+                    found.needs_alignment |= convolves && matches!(op, Op::Copy { .. });
                     found.is_patchable &= op.relocated(|word| word).is_some();
                 }
             }
@@ -204,6 +211,7 @@ impl Binding {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::trace::Convolution;
     use crate::trace::testing::*;
 
     fn row(storage: u64, index: u64) -> Input {
@@ -241,6 +249,23 @@ mod tests {
         let mut binding = Binding::of(&trace(&[row(0x1000, 0)], &[copy]));
         binding.learn(&[row(0x2000, 0)]);
         assert!(binding.serves(&[row(0x3000, 0)]) && !binding.serves(&[row(0x3000, 1)]));
+    }
+
+    #[test]
+    fn a_convolved_input_has_to_keep_its_alignment() {
+        let copy = Op::Copy {
+            to: 0x9004,
+            from: 0x1044,
+            bytes: 0x44,
+        };
+        let call = Convolution {
+            settings: Vec::new(),
+            addresses: [0x9004, 0, 0, 0],
+        };
+        let ops = [copy, Op::Convolution(call.into(), [].into())];
+        let mut binding = Binding::of(&trace(&[row(0x1000, 1)], &ops));
+        binding.learn(&[row(0x2000, 1)]);
+        assert!(binding.serves(&[row(0x3000, 1)]) && !binding.serves(&[row(0x3000, 0)]));
     }
 
     #[test]

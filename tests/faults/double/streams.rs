@@ -134,6 +134,11 @@ entry_points! {
         driver.device.submit(stream, Job { after, ..Job::default() });
     }
 
+    fn cuMemcpyPeerAsync(driver, to: u64, _: u64, from: u64, _: u64, bytes: usize, stream: u64) {
+        let (stream, work) = (driver.require_eager(stream), vec![Work::Copy { from, to, bytes }]);
+        driver.device.submit(stream, Job { work, is_held: true, ..Job::default() });
+    }
+
     fn cuStreamQuery(driver, stream: u64) {
         driver.forbid_in_strict_capture();
         if driver.device.is_busy(driver.require_eager(stream)) {

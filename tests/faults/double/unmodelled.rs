@@ -33,7 +33,7 @@ unmodelled! {
 
 // What a program that links candle needs in order to start.
 unmodelled! {
-    cuCtxDestroy_v2 cuMemcpyPeerAsync
+    cuCtxDestroy_v2
     cudaDeviceGetAttribute cudaFree cudaFreeAsync_ptsz cudaFuncGetAttributes cudaFuncSetAttribute
     cudaGetDevice cudaGetDeviceCount cudaGetErrorName cudaGetErrorString cudaGetLastError cudaMalloc
     cudaMallocAsync_ptsz cudaMemsetAsync_ptsz cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
