@@ -32,6 +32,7 @@ pub mod profiling {}
 #[doc = include_str!("../docs/safety.md")]
 pub mod safety {}
 
+/// [examples/all_reduce.rs]: crate::guide#other-pages
 /// [examples/common/ranks.rs]: crate::guide#other-pages
 /// [examples/split_domain]: crate::guide#other-pages
 /// [examples/tensor_parallel]: crate::guide#other-pages
