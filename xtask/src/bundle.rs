@@ -52,13 +52,13 @@ fn pack(workspace: &Workspace, dir: &Path, mut programs: Vec<PathBuf>) -> Result
     cmd!(sh, "strip {unstripped...}").quiet().run()?;
 
     // Most of a candle program is the same kernels. With the large programs side by side, and a
-    // dictionary that reaches back over a whole one, xz stores those once. Threads would split the
+    // dictionary that reaches back over several, xz stores those once. Threads would split the
     // stream into blocks that cannot refer to each other.
     programs.sort_by_cached_key(|program| size(&dir.join(program)).unwrap_or(0));
     let largest = programs
         .last()
         .map_or(Ok(0), |last| size(&dir.join(last)))?;
-    let dictionary = (largest + 16 * MIB).to_string();
+    let dictionary = (4 * largest + 16 * MIB).to_string();
     cmd!(sh, "tar -cf programs.tar {programs...}")
         .quiet()
         .run()?;

@@ -183,15 +183,15 @@ fn a_loop_of_row_kernels_works_in_place() {
     let plan = Plan::new(&plan([64, 64], |t, x| {
         t.for_loop(9, x, |_, x| softmax(&x, 1))
     }));
-    // One kernel starts the loop, and its body is there four times.
-    assert_eq!((plan.kernel_nodes, plan.state_copies), (5, 0));
+    // One kernel starts the loop, and its body is there twice.
+    assert_eq!((plan.kernel_nodes, plan.state_copies), (3, 0));
     assert!(plan.workspace_bytes < 64 * 64 * 8);
 }
 
 #[test]
 fn a_state_that_becomes_another_is_not_copied() {
     let plan = plan([64, 64], |t, x| wave(t, x, 9));
-    assert_eq!(loop_steps(&plan).0, 4);
+    assert_eq!(loop_steps(&plan).0, 2);
     let text = plan.to_string();
     let passes: Vec<_> = text
         .lines()
@@ -204,7 +204,7 @@ fn a_state_that_becomes_another_is_not_copied() {
             "{text}"
         );
     }
-    assert_eq!(passes.len(), 4, "{text}");
+    assert_eq!(passes.len(), 2, "{text}");
 }
 
 #[test]

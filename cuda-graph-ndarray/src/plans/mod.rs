@@ -136,7 +136,7 @@ fn a_stencil_loop_is_one_kernel_a_pass_and_copies_only_at_its_end() {
     let plan = plan([64, 64], |t, u| {
         t.for_loop(9, u, |_, u| &u - laplacian(&u) * (t.scalar(0.1) * 0.5))
     });
-    assert_eq!((loop_steps(&plan), plan.state_copies), ((4, 1), 0));
+    assert_eq!((loop_steps(&plan), plan.state_copies), ((2, 1), 0));
     assert_eq!(plan.workspace_bytes / GRID_BYTES, 1);
 }
 

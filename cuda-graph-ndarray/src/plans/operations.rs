@@ -69,14 +69,14 @@ fn a_gather_fuses_with_its_user() {
         })
     });
     // The indices are checked before the loop.
-    assert_eq!(loop_steps(&plan).0, 4, "{plan}");
+    assert_eq!(loop_steps(&plan).0, 2, "{plan}");
 }
 
 #[test]
 fn a_scan_is_one_kernel_a_pass_and_records_in_place() {
     let function = |t: &Tracer, x: Grid| t.scan(1000, x, |_, x| (x.sin(), x)).1;
     let plan = plan([64, 64], function);
-    assert_eq!((loop_steps(&plan).0, plan.state_copies), (4, 0), "{plan}");
+    assert_eq!((loop_steps(&plan).0, plan.state_copies), (2, 0), "{plan}");
     assert!(
         summary(function).workspace_bytes < 2 * super::GRID_BYTES,
         "{plan}"
@@ -91,7 +91,7 @@ fn a_loop_assigns_at_its_counter_in_place() {
             y
         })
     });
-    assert_eq!(loop_steps(&plan).0, 4, "{plan}");
+    assert_eq!(loop_steps(&plan).0, 2, "{plan}");
     assert!(plan.workspace_bytes < super::GRID_BYTES, "{plan}");
 }
 
@@ -323,15 +323,16 @@ fn the_toolkit_takes_the_half_types_and_wide_indices() {
 
 #[test]
 #[ignore = "needs NVRTC and a C++ compiler"]
-fn the_toolkit_and_the_host_end_a_short_body_after_any_of_its_copies() {
-    for passes in 0..=9 {
-        check(&program([5, 7], |t, x| {
-            let shifted = |x: &Grid| x.pad(&[(1, 0), (0, 0)], 1.0).slice(s![..-1, ..]) + x;
-            let leapfrog = |_, (old, now): (Grid, Grid)| (now.clone(), shifted(&now) - old);
-            (
-                t.for_loop(passes, x.clone(), |_, x| shifted(&x)),
-                t.for_loop(passes, (x.clone(), x.sin()), leapfrog),
-            )
-        }));
-    }
+fn the_toolkit_and_the_host_take_a_loop_over_a_small_array_or_a_large_one_with_one_kernel() {
+    let function = |t: &Tracer, x: Grid| {
+        let shifted = |x: &Grid| x.pad(&[(1, 0), (0, 0)], 1.0).slice(s![..-1, ..]) + x;
+        t.for_loop(3, x, |_, x| shifted(&x))
+    };
+    let [small, large] = [[31, 33], [257, 259]].map(|shape| {
+        check(&program(shape, function));
+        let plan = plan(shape, function);
+        compile(&program(shape, function), (9, 0));
+        Vec::from_iter(plan.sources.into_iter().map(|source| source.text))
+    });
+    assert_eq!(small, large);
 }

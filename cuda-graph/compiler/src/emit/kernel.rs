@@ -187,13 +187,9 @@ impl<'a> Parameters<'a> {
         grid: (usize, usize),
     ) -> Generated {
         let mut guard = String::new();
-        let flags = Vec::from_iter((0..pass.flags).map(|index| {
-            let slot = pass.only_if.map(|flags| flags[index]);
-            self.add(("only_if", index, 0), "const mask*", optional(slot))
-        }));
-        if let Some(first) = flags.first() {
-            // Not `&&`, under which each load would wait for the one before.
-            guard = format!("if ({first} && !(*{})) return;\n", flags.join(" & *"));
+        if pass.skippable {
+            let flag = self.add(("only_if", 0, 0), "const mask*", optional(pass.only_if));
+            guard = format!("if ({flag} && !*{flag}) return;\n");
         }
         let definition = format!(
             "({}) {{\nawait_predecessor();\n{guard}{body}}}\n",

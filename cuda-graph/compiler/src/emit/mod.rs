@@ -104,10 +104,10 @@ pub(crate) trait Memory {
 pub(crate) struct Pass {
     /// The kernel that stores this value also hands it to the while node.
     pub again: Option<Value>,
-    /// How many flags kernels take, each of which can turn them off.
-    pub flags: usize,
-    /// Those flags. Without them kernels always run.
-    pub only_if: Option<[Slot; 3]>,
+    /// Whether kernels take a flag that can turn them off.
+    pub skippable: bool,
+    /// That flag. Without one they always run.
+    pub only_if: Option<Slot>,
 }
 
 /// A null pointer stands for a flag that is not given.
@@ -115,10 +115,15 @@ fn optional(flag: Option<Slot>) -> Argument {
     flag.map_or(Argument::Bits64(0), Argument::Read)
 }
 
-/// The kernel that copies loop state. For a loop whose body is emitted several times, `flags` tell
-/// whether the loop was entered, and whether each copy of the body but the last asked to go on.
-pub(crate) fn copy_state(from: Slot, to: Slot, bytes: usize, flags: &[Slot]) -> Generated {
-    let flag = |index: usize| optional(flags.get(index).copied());
+/// The kernel that copies loop state. For a loop whose body is emitted twice, `flags` tell whether
+/// the loop was entered, and whether the first half of its last pass asked to go on.
+pub(crate) fn copy_state(
+    from: Slot,
+    to: Slot,
+    bytes: usize,
+    flags: Option<[Slot; 2]>,
+) -> Generated {
+    let flag = |index: usize| optional(flags.map(|flags| flags[index]));
     Generated {
         source: Source {
             name: "copy_state".into(),
@@ -131,8 +136,6 @@ pub(crate) fn copy_state(from: Slot, to: Slot, bytes: usize, flags: &[Slot]) -> 
             Argument::Bits64(bytes as u64),
             flag(0),
             flag(1),
-            flag(2),
-            flag(3),
         ],
     }
 }

@@ -12,6 +12,9 @@ use crate::schedule::{Fused, Schedule};
 /// The largest grid of a kernel that reduces. It does not depend on the GPU, so neither do results.
 const REDUCING_BLOCKS: usize = 512;
 
+/// Up to this many elements, a thread for each still leaves a GPU partly idle.
+const SMALL_SWEEP: usize = 1 << 16;
+
 /// A whole reduction within a sweep.
 pub(super) struct Total {
     value: Value,
@@ -69,7 +72,16 @@ pub(crate) fn fused(
     {
         let len = program[domain].len();
         let count = emitter.parameters.index(("count", 0, 0), len as i64);
-        let (text, lanes) = sweep(&mut emitter, program, &count, &arrays, &totals, &puts);
+        // A pass of a loop over a small array lasts as long as its slowest thread. The order of a
+        // reduction must not depend on where it is.
+        let may_spread = pass.skippable && totals.is_empty();
+        let work = (&arrays[..], &totals[..], &puts[..]);
+        let (text, lanes) = sweep(&mut emitter, program, &count, work, may_spread);
+        let lanes = if may_spread && len <= SMALL_SWEEP {
+            1
+        } else {
+            lanes
+        };
         let tiles = len.div_ceil(lanes * THREADS).max(1);
         let limit = if totals.is_empty() {
             MAX_BLOCKS
@@ -99,14 +111,14 @@ pub(crate) fn fused(
     emitter.parameters.finish(stem, pass, &body, (blocks, 1))
 }
 
-/// The loop over the elements, and how many adjacent ones a thread takes at a time.
+/// The loop over the elements, and how many adjacent ones a thread takes at a time. If it `may_spread`,
+/// a grid that has a thread for each element takes them one by one.
 fn sweep(
     emitter: &mut Emitter<'_>,
     program: &Program,
     count: &str,
-    arrays: &[Value],
-    totals: &[Total],
-    puts: &[(Value, Value)],
+    (arrays, totals, puts): (&[Value], &[Total], &[(Value, Value)]),
+    may_spread: bool,
 ) -> (String, usize) {
     let (mut before, compute) = emitter.repeatedly(arrays, |emitter| {
         for (index, &array) in arrays.iter().enumerate() {
@@ -152,7 +164,7 @@ fn sweep(
             for (index, &value) in values.iter().enumerate() {
                 let pointer = pointer(value);
                 declarations += &format!(
-                    "Pack<{}, {lanes}> {stem}{index};\n",
+                    "Pack<{}, LANES> {stem}{index};\n",
                     type_name(program[value].kind)
                 );
                 whole += &format!("{verb}_whole({stem}{index}, {pointer} + base);\n");
@@ -173,20 +185,31 @@ fn sweep(
     });
     let pointers = pointers.join(", ");
 
-    let text = format!(
-        "{before}const bool aligned = all_aligned({pointers});\n\
-         const index_t stride = index_t(gridDim.x) * THREADS * {lanes};\n\
-         #pragma unroll 1\n\
-         for (index_t base = (index_t(blockIdx.x) * THREADS + threadIdx.x) * {lanes}; base < {count}; base += stride) {{\n\
-         const index_t left = {count} - base;\n\
-         const bool whole = aligned && left >= {lanes};\n\
-         {declarations}{loads}\
-         #pragma unroll\n\
-         for (int lane = 0; lane < {lanes}; ++lane) {{\n\
-         const index_t {OWN} = base + (lane < left ? lane : left - 1);\n\
-         {compute}}}\n\
-         {stores}}}\n"
-    );
+    let with_lanes = |lanes: usize| {
+        format!(
+            "{{\nconstexpr int LANES = {lanes};\n\
+             const index_t stride = index_t(gridDim.x) * THREADS * LANES;\n\
+             #pragma unroll 1\n\
+             for (index_t base = (index_t(blockIdx.x) * THREADS + threadIdx.x) * LANES; base < {count}; base += stride) {{\n\
+             const index_t left = {count} - base;\n\
+             const bool whole = aligned && left >= LANES;\n\
+             {declarations}{loads}\
+             #pragma unroll\n\
+             for (int lane = 0; lane < LANES; ++lane) {{\n\
+             const index_t {OWN} = base + (lane < left ? lane : left - 1);\n\
+             {compute}}}\n\
+             {stores}}}\n}}\n"
+        )
+    };
+    let mut text = format!("{before}const bool aligned = all_aligned({pointers});\n");
+    // Both are in one kernel, so that a new shape needs no compile.
+    if may_spread {
+        text += &format!(
+            "if (index_t(gridDim.x) * THREADS >= {count}) {}else ",
+            with_lanes(1)
+        );
+    }
+    text += &with_lanes(lanes);
     (text, lanes)
 }
 

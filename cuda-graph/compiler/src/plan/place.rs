@@ -6,7 +6,6 @@
 //! - A body of kernels alone is emitted twice, from the state to a spare slot and back. The second
 //!   half does nothing if the first ended the loop, and then one copy after the loop moves the state
 //!   back. All such bodies are doubled, since that also halves the cost of the while node.
-//!   One of very few kernels is emitted four times, since the while node costs as much as they do.
 //!   Where one array of the state becomes another, as in `(now, next)`, each is the other's spare.
 //! - A body with a product or a conditional cannot skip a half, and ends with a copy.
 
@@ -16,9 +15,6 @@ use super::{DevicePlan, Home, Launch, Product, Region, Step};
 use crate::emit::{self, Dialect, Generated, Memory, Pass, Slot, TICKETS};
 use crate::program::{BlockId, Factor, Loop, Op, Program, Value};
 use crate::schedule::{Fused, Schedule, Task};
-
-/// A loop's body of up to this many kernels is emitted four times.
-const SHORT_BODY: usize = 2;
 
 pub(super) fn place(schedule: &Schedule<'_>) -> DevicePlan {
     let program = schedule.program;
@@ -239,42 +235,37 @@ impl Placer<'_> {
         }
 
         let enter = self.slot(repeat.enter);
-        let passes = match self.schedule.tasks(repeat.body).len() {
-            _ if !only_kernels => 1,
-            ..=SHORT_BODY => 4,
-            _ => 2,
+        let pass = Pass {
+            again: Some(repeat.again),
+            skippable: only_kernels,
+            only_if: None,
         };
-        // Whether the loop is entered, and whether each pass but the last asks for the next.
-        let (mut body, mut flags, mut only_if) = (Vec::new(), vec![enter], None::<[Slot; 3]>);
-        for number in 0..passes {
-            if number > 0 {
-                let continued = self.slot(repeat.again);
-                debug_assert!(!flags.contains(&continued), "a pass overwrites a flag");
-                flags.push(continued);
-                only_if.get_or_insert([continued; 3])[number - 1] = continued;
-            }
-            let pass = Pass {
-                again: Some(repeat.again),
-                flags: passes - 1,
-                only_if,
-            };
-            let places = [&homes, &spares];
-            body.extend(self.pass(repeat, places[number % 2], places[1 - number % 2], pass));
-        }
+        let mut body = self.pass(repeat, &homes, &spares, pass);
         let mut after = Vec::new();
         if only_kernels {
+            let continued = self.slot(repeat.again);
+            body.extend(self.pass(
+                repeat,
+                &spares,
+                &homes,
+                Pass {
+                    only_if: Some(continued),
+                    ..pass
+                },
+            ));
+            let flags = Some([enter, continued]);
             for (index, (&spare, &home)) in spares.iter().zip(&homes).enumerate() {
                 after.extend(match partners.get(&index) {
-                    None => self.copies(&[spare], &[home], &flags),
+                    None => self.copies(&[spare], &[home], flags),
                     Some(&partner) if partner < index => continue,
                     Some(_) => {
                         let held = self.scratch(self.plan.slots[home.0].bytes);
-                        self.copies(&[home, spare, held], &[held, home, spare], &flags)
+                        self.copies(&[home, spare, held], &[held, home, spare], flags)
                     }
                 });
             }
         } else {
-            let copies = self.copies(&spares, &homes, &[]);
+            let copies = self.copies(&spares, &homes, None);
             self.plan.state_copies += copies.len();
             body.extend(copies);
         }
@@ -313,7 +304,7 @@ impl Placer<'_> {
         self.block(repeat.body, pass)
     }
 
-    fn copies(&mut self, from: &[Slot], to: &[Slot], flags: &[Slot]) -> Vec<Step> {
+    fn copies(&mut self, from: &[Slot], to: &[Slot], flags: Option<[Slot; 2]>) -> Vec<Step> {
         let moved = from.iter().zip(to).filter(|(from, to)| from != to);
         let copy = |(&from, &to): (&Slot, &Slot)| {
             self.launch(emit::copy_state(
