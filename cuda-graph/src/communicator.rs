@@ -19,7 +19,8 @@ use crate::{Error, Result};
 /// keeps it, as it does a [`Buffer`](crate::Buffer).
 ///
 /// NCCL aborts the collectives that are still running when a communicator goes. A graph's launches
-/// hold it, but calls outside a graph do not: wait for those before the last drop.
+/// hold it, but calls outside a graph do not: wait for those before the last drop. It also discards
+/// what another rank has yet to receive, so let the ranks meet before then.
 #[derive(Clone)]
 pub struct Communicator {
     shared: Arc<Deferred<Mutex<Movable>>>,

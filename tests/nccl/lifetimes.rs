@@ -46,6 +46,8 @@ fn drop_in_order(gpu: &Gpu, rank: &Rank, order: [Part; 3], is_in_flight: bool) -
         println!("dropped {part:?}");
     }
     gate.map(|gate| gate.open()).transpose()?;
+    // The check releases the communicator, which must not cut off a slower rank.
+    gpu.stream.synchronize()?;
     barrier(rank)?;
     sum.check(2)
 }

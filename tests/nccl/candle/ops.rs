@@ -45,6 +45,13 @@ pub fn exchange(x: &Tensor, link: &impl Link) -> Result<Tensor> {
     }))
 }
 
+/// Rank 1's `x`.
+pub fn broadcast(x: &Tensor, link: &impl Link) -> Result<Tensor> {
+    x.apply_op1_no_bwd(&Collective(link, |comm, x, received| {
+        comm.broadcast(Some(x), received, 1).map(drop)
+    }))
+}
+
 type Issue = fn(&Comm, &CudaView<f32>, &mut CudaSlice<f32>) -> std::result::Result<(), NcclError>;
 
 /// An op whose result has the shape of its input, and is filled by NCCL.

@@ -8,7 +8,7 @@ use cuda_graph::Communicator;
 use cuda_graph_candle::{Graphed, Optimization, Segments, Stepper};
 
 use super::model::{CALLS, Model, ROWS, compare, ran_in_pieces, replayed, run_all};
-use super::ops::{Link, all_reduce, exchange};
+use super::ops::{Link, all_reduce, broadcast, exchange};
 use crate::pair::{barrier, on_two_ranks};
 
 /// For optimised results, which are of the order of 1.
@@ -122,7 +122,11 @@ fn a_communicator_can_be_dropped_right_after_a_call() -> Result<()> {
         println!("Stepper");
         let comm = Communicator::new(model.connect(rank)?);
         let mut stepper = Stepper::new(&model.device)?;
-        let outputs = run_all(&inputs, |x| stepper.run(|| model.forward(x, &comm)))?;
+        // NCCL's abort discards what the other rank has not received yet. So rank 0 alone drops it
+        // early, and the step ends with a message that rank 1 sends once it has everything.
+        let step = |x: &Tensor| broadcast(&model.forward(x, &comm)?, &comm);
+        let outputs = run_all(&inputs, |x| stepper.run(|| step(x)))?;
+        let _kept = (rank.index == 1).then(|| comm.clone());
         drop(comm);
         println!("dropped the communicator\n{}", stepper.report());
         compare(&inputs, &outputs, 0.0, eager)?;
