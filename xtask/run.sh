@@ -269,7 +269,7 @@ classify() {
 
 # run_test NAME, where NAME is TARGET::TEST or example::EXAMPLE. Always a job of run_tests.
 run_test() {
-  local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID limit=$limit
+  local target=${1%%::*} name=${1#*::} log=$scratch/log.$BASHPID limit=$limit entry
   [[ -z ${reasons[longer $1]-} ]] || limit=$((limit + 60))
   trap 'stop_jobs; exit' TERM
   if [[ $target == example ]]; then
@@ -281,6 +281,8 @@ run_test() {
   if [[ $suite == sanitize && -n $problem ]] && ((most > 1)); then
     # memcheck faults in conditional nodes while another process uses the GPU.
     say "again  $1, alone: $problem beside others"
+    entry=$(excerpt "$log" 12 | cut -c1-400 | sed 's/^/    /')
+    echo "$entry" >>"$report"
     echo "$1" >>"$scratch/again"
   else
     record "$1" "$problem" "$log"
