@@ -22,6 +22,12 @@ use crate::{Error, Result};
 /// Shows its argument the addresses that a call is given.
 pub(crate) type Words<'a> = &'a dyn Fn(&mut dyn FnMut(u64));
 
+/// How much freed memory a busy step may hold before the threads that free more wait for it.
+const FREELY_HELD: u64 = 128 << 20;
+/// The wait is limited, since the step may need the waiting thread. This lets 1 GB through a second.
+const NANOS_PER_FREED_BYTE: u64 = 1;
+const POLL: Duration = Duration::from_micros(100);
+
 static STEPS: RwLock<Vec<Arc<OpenStep>>> = RwLock::new(Vec::new());
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
@@ -179,6 +185,19 @@ impl OpenStep {
         look(allocations)
     }
 
+    /// Whether its waiting work may use some memory. `None` while its owner is busy in the runner.
+    fn may_use(&self, range: &Range<u64>) -> Option<bool> {
+        if let Some(Compiling { used: Some(used) }) = &*lock(&self.compiling) {
+            return Some(!used.within(range).is_empty());
+        }
+        let pending = (self.pending.try_lock().ok()).filter(|pending| !pending.is_held_back)?;
+        let mut is_used = !pending.is_complete();
+        for op in &pending.piece.ops {
+            op.visit_words(&mut |word| is_used |= range.contains(&word));
+        }
+        Some(is_used)
+    }
+
     /// Runs the step's pending ops from this thread, since its owner may be waiting for this one.
     /// Returns false if some are in the net, and the owner does not take them out in time.
     pub(super) fn run_pending(&self) -> bool {
@@ -194,7 +213,7 @@ impl OpenStep {
             }
             drop(pending);
             let started = Instant::now();
-            thread::sleep(Duration::from_micros(100));
+            thread::sleep(POLL);
             if lock(&self.compiling).is_none() {
                 waited += started.elapsed();
             }
@@ -236,25 +255,29 @@ pub(crate) fn while_compiling<R>(ops: &[Op], compile: impl FnOnce() -> R) -> R {
     compile()
 }
 
-/// Stops holding freed memory for the steps that have not used it. One that is busy keeps it, but
-/// will soon end its piece.
+/// Stops holding freed memory for the steps that have not used it.
+///
+/// One that is busy cannot say, and keeps it until its piece ends. If it holds much already this
+/// thread waits for it, or threads that free in a loop could fill the device during one launch.
 pub(super) fn excuse(pin: &Arc<Pin>, own: Option<WatchId>) {
-    let range = pin.range();
-    for step in others(own, |_| true) {
-        if let Some(Compiling { used: Some(used) }) = &*lock(&step.compiling) {
-            if used.within(&range).is_empty() {
-                TABLE.excuse(step.watch, pin);
-            }
-            continue;
-        }
-        let Ok(pending) = step.pending.try_lock() else {
-            continue;
+    let (range, this_thread) = (pin.range(), thread::current().id());
+    let steps = others(own, |_| true);
+    // Two steps would wait for each other.
+    let may_wait = own.is_none() && steps.iter().all(|step| step.owner != this_thread);
+    let patience = Duration::from_nanos((range.end - range.start) * NANOS_PER_FREED_BYTE);
+    let deadline = Instant::now() + patience.min(gate::PATIENCE);
+    for step in steps {
+        let is_worth_waiting = || {
+            may_wait
+                && Instant::now() + POLL <= deadline
+                && TABLE.holds_beyond(step.watch, pin, FREELY_HELD)
         };
-        let mut is_used = !pending.is_complete();
-        for op in &pending.piece.ops {
-            op.visit_words(&mut |word| is_used |= range.contains(&word));
+        let mut may_use = step.may_use(&range);
+        while may_use.is_none() && is_worth_waiting() {
+            thread::sleep(POLL);
+            may_use = step.may_use(&range);
         }
-        if !is_used {
+        if may_use == Some(false) {
             TABLE.excuse(step.watch, pin);
         }
     }

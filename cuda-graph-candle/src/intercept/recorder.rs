@@ -40,7 +40,7 @@ const RECORDED: Handled = Handled::With(forward::SUCCESS);
 /// How the trace of a step has ended.
 pub(crate) enum Ending {
     /// Nothing has run. The watch keeps what the piece uses. Threads that need its results wait until
-    /// the step is taken off the list.
+    /// the step is taken off the list. That lets them free what it uses, so pin or launch it first.
     Held(Box<Piece>, Watch, Arc<Listed>),
     Ran(Ran),
     /// Some of the work will never run, and the tensors that the step has made are zeros.

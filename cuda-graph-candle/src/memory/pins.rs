@@ -98,6 +98,7 @@ struct Watch<C, R> {
     context_id: usize,
     context: C,
     held: Pins<C, R>,
+    held_bytes: u64,
 }
 
 /// A step that frees something.
@@ -221,6 +222,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             .filter(|watch| !is_own && watch.context_id == context_id)
         {
             watch.held.push(entry.pin(resource, &watch.context));
+            watch.held_bytes += entry.bytes;
         }
         let pin = entry.pin.upgrade();
         if let Some(pin) = &pin {
@@ -239,6 +241,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
             context_id,
             context,
             held,
+            held_bytes: 0,
         });
         id
     }
@@ -302,7 +305,19 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
     pub(crate) fn take_held(&self, id: WatchId) -> Pins<C, R> {
         let mut state = lock(&self.0);
         let watch = state.watches.iter_mut().find(|watch| watch.id == id);
-        watch.map_or_else(Vec::new, |watch| std::mem::take(&mut watch.held))
+        watch.map_or_else(Vec::new, |watch| {
+            watch.held_bytes = 0;
+            std::mem::take(&mut watch.held)
+        })
+    }
+
+    /// Whether a watch holds `pin`, and more than `bytes` in all.
+    pub(crate) fn holds_beyond(&self, id: WatchId, pin: &Arc<Pin<C, R>>, bytes: u64) -> bool {
+        lock(&self.0).watches.iter().any(|watch| {
+            watch.id == id
+                && watch.held_bytes > bytes
+                && watch.held.iter().rev().any(|held| Arc::ptr_eq(held, pin))
+        })
     }
 
     /// Stops holding `pin` for a watch. The caller still has a reference, so the release does not
@@ -311,6 +326,7 @@ impl<B, C: Clone, R: Default> Table<B, C, R> {
         for watch in (lock(&self.0).watches.iter_mut()).filter(|watch| watch.id == id) {
             if let Some(index) = watch.held.iter().rposition(|held| Arc::ptr_eq(held, pin)) {
                 watch.held.swap_remove(index);
+                watch.held_bytes -= pin.bytes;
             }
         }
     }
@@ -413,6 +429,27 @@ mod tests {
             [by.watch, other].map(|id| table.take_held(id).len()),
             [1, 1]
         );
+    }
+
+    #[cfg(not(cuda_graph_loom))]
+    #[test]
+    fn a_watch_counts_the_bytes_that_it_still_holds() {
+        let table = Table::<(), (), ()>::new();
+        let (watch, elsewhere) = (table.watch(1, ()), table.watch(2, ()));
+        let freed = |address| {
+            table.insert(Resource::Memory(address), 100, 1, None);
+            table.free(Resource::Memory(address), None).pin.unwrap()
+        };
+        let holds_just = |pin, bytes| {
+            table.holds_beyond(watch, pin, bytes - 1) && !table.holds_beyond(watch, pin, bytes)
+        };
+        let (first, second) = (freed(1000), freed(2000));
+        assert!(holds_just(&first, 200) && !table.holds_beyond(elsewhere, &first, 0));
+        table.excuse(watch, &first);
+        assert!(holds_just(&second, 100) && !table.holds_beyond(watch, &first, 0));
+        table.take_held(watch);
+        let third = freed(3000);
+        assert!(holds_just(&third, 100) && !table.holds_beyond(watch, &second, 0));
     }
 
     #[cfg(not(cuda_graph_loom))]

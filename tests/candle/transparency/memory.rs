@@ -37,11 +37,14 @@ impl<'a> Peak<'a> {
         })
     }
 
+    fn mebibytes(&self) -> usize {
+        (self.free_at_start - self.least_free.load(Ordering::Relaxed)) / MIB
+    }
+
     /// Takes a sample, and fails if any so far was above the limit.
     fn is_within(&self, mebibytes: usize) -> Result<()> {
-        let free = free_bytes(self.device)?;
-        let least = self.least_free.fetch_min(free, Ordering::Relaxed).min(free);
-        let taken = (self.free_at_start - least) / MIB;
+        (self.least_free).fetch_min(free_bytes(self.device)?, Ordering::Relaxed);
+        let taken = self.mebibytes();
         ensure!(
             taken <= mebibytes,
             "{taken} MiB are taken, and the limit is {mebibytes}"
@@ -138,6 +141,7 @@ fn exclusive_busy_threads_and_a_stepper_run_side_by_side() -> Result<()> {
         let counted = count();
         is_done.store(true, Ordering::Relaxed);
         (busy.into_iter()).try_for_each(|thread| thread.join().unwrap())?;
+        println!("at most {} MiB were taken", peak.mebibytes());
         counted
     })
 }
