@@ -22,6 +22,7 @@ mod matrix {
     pub mod models;
 }
 mod memory;
+mod neighbours;
 mod optimized;
 mod optimized_models;
 mod optimized_programs;

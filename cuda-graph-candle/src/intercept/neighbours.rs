@@ -46,13 +46,8 @@ pub(super) struct OpenStep {
     /// Its owner holds the lock for the length of each hook.
     pub(super) pending: Mutex<Pending>,
     pub(super) owner: ThreadId,
-    /// Set while its owner compiles, which takes long but waits for no other thread.
-    pub(super) compiling: Mutex<Option<Compiling>>,
-}
-
-pub(super) struct Compiling {
-    /// All that the waiting ops use, if they show it.
-    used: Option<Addresses>,
+    /// All that the waiting ops use, if they show it, for the long time that its owner compiles.
+    pub(super) compiling: Mutex<Option<Addresses>>,
 }
 
 /// The tensors that a step has changed in place.
@@ -187,7 +182,7 @@ impl OpenStep {
 
     /// Whether its waiting work may use some memory. `None` while its owner is busy in the runner.
     fn may_use(&self, range: &Range<u64>) -> Option<bool> {
-        if let Some(Compiling { used: Some(used) }) = &*lock(&self.compiling) {
+        if let Some(used) = &*lock(&self.compiling) {
             return Some(!used.within(range).is_empty());
         }
         let pending = (self.pending.try_lock().ok()).filter(|pending| !pending.is_held_back)?;
@@ -211,10 +206,12 @@ impl OpenStep {
                     .map_err(|error| pending.failure = Some(error))
                     .is_ok();
             }
+            // Compiling and building a graph can take long, but the step's own code has returned.
+            let may_be_stuck = !pending.is_held_back;
             drop(pending);
             let started = Instant::now();
             thread::sleep(POLL);
-            if lock(&self.compiling).is_none() {
+            if may_be_stuck {
                 waited += started.elapsed();
             }
         }
@@ -249,8 +246,7 @@ pub(crate) fn while_compiling<R>(ops: &[Op], compile: impl FnOnce() -> R) -> R {
     let busy = Busy(others(None, |step| step.owner == thread::current().id()));
     let is_plain = !ops.iter().any(|op| matches!(op, Op::Foreign(_)));
     for step in &busy.0 {
-        let used = is_plain.then(|| Addresses::of(ops));
-        *lock(&step.compiling) = Some(Compiling { used });
+        *lock(&step.compiling) = is_plain.then(|| Addresses::of(ops));
     }
     compile()
 }

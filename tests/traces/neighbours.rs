@@ -1,0 +1,86 @@
+//! What other threads can do while a runner is busy with a step that it has traced.
+//!
+//! The runner's `tracing` events hold it at the place in question.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use cuda_graph_candle::Graphed;
+use cuda_graph_tests::events::OnEvent;
+
+use crate::double::{DOUBLE, isolated};
+use crate::holds::address_of;
+use crate::runners::read;
+
+/// Calls `meanwhile` from within `work`, at its first event that has `message`.
+fn at_event<R>(
+    message: &'static str,
+    meanwhile: impl FnOnce() + Send + 'static,
+    work: impl FnOnce() -> R,
+) -> R {
+    let meanwhile = Mutex::new(Some(meanwhile));
+    let watcher = OnEvent(move |_: &str, line: String| {
+        if line.contains(message)
+            && let Some(meanwhile) = meanwhile.lock().unwrap().take()
+        {
+            meanwhile();
+        }
+    });
+    tracing::subscriber::with_default(watcher, work)
+}
+
+#[test]
+fn a_reader_waits_for_a_graph_that_is_slow_to_build() -> Result<()> {
+    /// More than a thread waits for a step's own code.
+    const SLOW: Duration = Duration::from_millis(2500);
+    isolated(|| {
+        let (device, logged) = (Device::new_cuda(0)?, Arc::new(Mutex::new(None)));
+        let x = Tensor::ones(4096, DType::F32, &device)?;
+        let mut graphed = Graphed::new(&device, |[x]| {
+            let doubled = (x * 2.0)?;
+            *logged.lock().unwrap() = Some(doubled.clone());
+            doubled.exp()
+        })?;
+        graphed.run([&x])?;
+
+        let (logged, (send, reader)) = (logged.clone(), mpsc::channel());
+        let read_meanwhile = move || {
+            let doubled = logged.lock().unwrap().take().unwrap();
+            send.send(thread::spawn(move || read(&doubled))).unwrap();
+            thread::sleep(SLOW);
+        };
+        at_event("installed a capture", read_meanwhile, || graphed.run([&x]))?;
+        let reader = reader.try_recv().context("no graph was built")?;
+        Ok(reader.join().unwrap()?)
+    })
+}
+
+#[test]
+fn what_is_freed_while_a_step_compiles_is_held_only_if_the_step_uses_it() -> Result<()> {
+    isolated(|| {
+        let device = Device::new_cuda(0)?;
+        let vector = || Tensor::ones(4096, DType::F32, &device);
+        let (x, weights) = (vector()?, Arc::new(Mutex::new(Some(vector()?))));
+        let mut graphed = Graphed::new(&device, |[x]| {
+            (x * weights.lock().unwrap().as_ref().unwrap())?.exp()
+        })?
+        .optimized();
+        graphed.run([&x])?;
+
+        let (weights, other, (send, seen)) = (weights.clone(), vector()?, mpsc::channel());
+        let free_meanwhile = move || {
+            let tensors = [weights.lock().unwrap().take().unwrap(), other];
+            let addresses = tensors.each_ref().map(address_of);
+            thread::spawn(|| drop(tensors)).join().unwrap();
+            (DOUBLE.finish)();
+            send.send(addresses.map(DOUBLE.is_allocated)).unwrap();
+        };
+        at_event("compiling", free_meanwhile, || graphed.run([&x]))?;
+        let is_allocated = seen.try_recv().context("nothing was compiled")?;
+        ensure!(is_allocated == [true, false], "{is_allocated:?}");
+        Ok(())
+    })
+}
