@@ -59,6 +59,33 @@ fn a_reader_waits_for_a_graph_that_is_slow_to_build() -> Result<()> {
 }
 
 #[test]
+fn a_reader_that_blocks_the_runners_logger_gets_an_error() -> Result<()> {
+    isolated(|| {
+        let (device, logged) = (Device::new_cuda(0)?, Arc::new(Mutex::new(None)));
+        let x = Tensor::ones(4096, DType::F32, &device)?;
+        let mut graphed = Graphed::new(&device, |[x]| {
+            let doubled = (x * 2.0)?;
+            *logged.lock().unwrap() = Some(doubled.clone());
+            doubled.exp()
+        })?;
+        graphed.run([&x])?;
+
+        let (logged, (send, outcome)) = (logged.clone(), mpsc::channel());
+        let wait_for_a_reader = move || {
+            let doubled = logged.lock().unwrap().take().unwrap();
+            let reader = thread::spawn(move || read(&doubled));
+            send.send(reader.join().unwrap()).unwrap();
+        };
+        at_event("installed a capture", wait_for_a_reader, || {
+            graphed.run([&x])
+        })?;
+        let outcome = outcome.try_recv().context("no graph was built")?;
+        ensure!(outcome.is_err(), "read a tensor that was not computed");
+        Ok(())
+    })
+}
+
+#[test]
 fn what_is_freed_while_a_step_compiles_is_held_only_if_the_step_uses_it() -> Result<()> {
     isolated(|| {
         let device = Device::new_cuda(0)?;

@@ -26,6 +26,9 @@ pub(crate) type Words<'a> = &'a dyn Fn(&mut dyn FnMut(u64));
 const FREELY_HELD: u64 = 128 << 20;
 /// The wait is limited, since the step may need the waiting thread. This lets 1 GB through a second.
 const NANOS_PER_FREED_BYTE: u64 = 1;
+/// Compiling and building a graph can take long. But the runner also logs, and the logger may need a
+/// lock that the waiting thread holds, as `println!` does.
+const BUILD_PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_micros(100);
 
 static STEPS: RwLock<Vec<Arc<OpenStep>>> = RwLock::new(Vec::new());
@@ -194,11 +197,11 @@ impl OpenStep {
     }
 
     /// Runs the step's pending ops from this thread, since its owner may be waiting for this one.
-    /// Returns false if some are in the net, and the owner does not take them out in time.
+    /// Returns false if only the owner can launch some, and it does not in time.
     pub(super) fn run_pending(&self) -> bool {
         self.is_shared.store(true, Ordering::Release);
-        let mut waited = Duration::ZERO;
-        while self.can_run && waited < gate::PATIENCE {
+        let started = Instant::now();
+        while self.can_run {
             let mut pending = lock(&self.pending);
             if pending.is_complete() {
                 let issued = self.issue(&mut pending.piece);
@@ -206,14 +209,15 @@ impl OpenStep {
                     .map_err(|error| pending.failure = Some(error))
                     .is_ok();
             }
-            // Compiling and building a graph can take long, but the step's own code has returned.
-            let may_be_stuck = !pending.is_held_back;
+            let patience = match pending.is_held_back {
+                true => BUILD_PATIENCE,
+                false => gate::PATIENCE,
+            };
             drop(pending);
-            let started = Instant::now();
-            thread::sleep(POLL);
-            if may_be_stuck {
-                waited += started.elapsed();
+            if started.elapsed() >= patience {
+                break;
             }
+            thread::sleep(POLL);
         }
         false
     }
