@@ -200,8 +200,11 @@ impl OpenStep {
     /// Returns false if only the owner can launch some, and it does not in time.
     pub(super) fn run_pending(&self) -> bool {
         self.is_shared.store(true, Ordering::Release);
+        if !self.can_run {
+            return false;
+        }
         let started = Instant::now();
-        while self.can_run {
+        loop {
             let mut pending = lock(&self.pending);
             if pending.is_complete() {
                 let issued = self.issue(&mut pending.piece);
@@ -215,11 +218,10 @@ impl OpenStep {
             };
             drop(pending);
             if started.elapsed() >= patience {
-                break;
+                return false;
             }
             thread::sleep(POLL);
         }
-        false
     }
 
     fn issue(&self, piece: &mut Piece) -> Result<()> {
