@@ -1,6 +1,4 @@
 //! What other threads can do while a runner is busy with a step that it has traced.
-//!
-//! The runner's `tracing` events hold it at the place in question.
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
@@ -8,14 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use cuda_graph_candle::Graphed;
+use cuda_graph_candle::{Graphed, Mode};
 use cuda_graph_tests::events::OnEvent;
 
 use crate::double::{DOUBLE, isolated};
 use crate::holds::address_of;
 use crate::runners::read;
 
-/// Calls `meanwhile` from within `work`, at its first event that has `message`.
+/// Holds `work` at its first `tracing` event that has `message`, and calls `meanwhile` there.
 fn at_event<R>(
     message: &'static str,
     meanwhile: impl FnOnce() + Send + 'static,
@@ -109,5 +107,33 @@ fn what_is_freed_while_a_step_compiles_is_held_only_if_the_step_uses_it() -> Res
         let is_allocated = seen.try_recv().context("nothing was compiled")?;
         ensure!(is_allocated == [true, false], "{is_allocated:?}");
         Ok(())
+    })
+}
+
+#[test]
+fn runners_in_one_context_capture_at_once_and_all_come_to_replay() -> Result<()> {
+    let serve = |device: Device| -> Result<()> {
+        let filled = |rows: usize| Tensor::from_vec(vec![1_f32; rows * 64], (rows, 64), &device);
+        let weights = filled(64)?;
+        let mut graphed = Graphed::new(&device, |[x]| x.matmul(&weights)?.relu())?;
+        for call in 0..100 {
+            read(&graphed.run([&filled(1 + call % 7)?])?)?;
+        }
+        let report = graphed.report();
+        let replays = report.last == Some(Mode::Replayed) && report.fallbacks.is_empty();
+        ensure!(replays, "{report}");
+        Ok(())
+    };
+    isolated(|| {
+        // Three threads share a candle device, and three have one each.
+        let mut devices = vec![Device::new_cuda(0)?; 3];
+        for _ in 0..3 {
+            devices.push(Device::new_cuda(0)?);
+        }
+        thread::scope(|scope| {
+            let spawn = |device| scope.spawn(move || serve(device));
+            let threads = Vec::from_iter(devices.into_iter().map(spawn));
+            (threads.into_iter()).try_for_each(|thread| thread.join().unwrap())
+        })
     })
 }
