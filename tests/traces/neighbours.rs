@@ -1,7 +1,7 @@
 //! What other threads can do while a runner is busy with a step that it has traced.
 
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -30,28 +30,39 @@ fn at_event<R>(
     tracing::subscriber::with_default(watcher, work)
 }
 
+/// Starts a reader of a step's tensor while the step's graph is being built, and holds the runner
+/// there for as long as `hold` takes.
+fn with_a_reader_during_a_build<R: Send + 'static>(
+    hold: impl FnOnce(JoinHandle<candle_core::Result<()>>) -> R + Send + 'static,
+) -> Result<R> {
+    let (device, logged) = (Device::new_cuda(0)?, Arc::new(Mutex::new(None)));
+    let x = Tensor::ones(4096, DType::F32, &device)?;
+    let mut graphed = Graphed::new(&device, |[x]| {
+        let doubled = (x * 2.0)?;
+        *logged.lock().unwrap() = Some(doubled.clone());
+        doubled.exp()
+    })?;
+    graphed.run([&x])?;
+
+    let (logged, (send, held)) = (logged.clone(), mpsc::channel());
+    let read_meanwhile = move || {
+        let doubled = logged.lock().unwrap().take().unwrap();
+        let reader = thread::spawn(move || read(&doubled));
+        send.send(hold(reader)).unwrap();
+    };
+    at_event("installed a capture", read_meanwhile, || graphed.run([&x]))?;
+    held.try_recv().context("no graph was built")
+}
+
 #[test]
 fn a_reader_waits_for_a_graph_that_is_slow_to_build() -> Result<()> {
     /// More than a thread waits for a step's own code.
     const SLOW: Duration = Duration::from_millis(2500);
     isolated(|| {
-        let (device, logged) = (Device::new_cuda(0)?, Arc::new(Mutex::new(None)));
-        let x = Tensor::ones(4096, DType::F32, &device)?;
-        let mut graphed = Graphed::new(&device, |[x]| {
-            let doubled = (x * 2.0)?;
-            *logged.lock().unwrap() = Some(doubled.clone());
-            doubled.exp()
-        })?;
-        graphed.run([&x])?;
-
-        let (logged, (send, reader)) = (logged.clone(), mpsc::channel());
-        let read_meanwhile = move || {
-            let doubled = logged.lock().unwrap().take().unwrap();
-            send.send(thread::spawn(move || read(&doubled))).unwrap();
+        let reader = with_a_reader_during_a_build(|reader| {
             thread::sleep(SLOW);
-        };
-        at_event("installed a capture", read_meanwhile, || graphed.run([&x]))?;
-        let reader = reader.try_recv().context("no graph was built")?;
+            reader
+        })?;
         Ok(reader.join().unwrap()?)
     })
 }
@@ -59,25 +70,7 @@ fn a_reader_waits_for_a_graph_that_is_slow_to_build() -> Result<()> {
 #[test]
 fn a_reader_that_blocks_the_runners_logger_gets_an_error() -> Result<()> {
     isolated(|| {
-        let (device, logged) = (Device::new_cuda(0)?, Arc::new(Mutex::new(None)));
-        let x = Tensor::ones(4096, DType::F32, &device)?;
-        let mut graphed = Graphed::new(&device, |[x]| {
-            let doubled = (x * 2.0)?;
-            *logged.lock().unwrap() = Some(doubled.clone());
-            doubled.exp()
-        })?;
-        graphed.run([&x])?;
-
-        let (logged, (send, outcome)) = (logged.clone(), mpsc::channel());
-        let wait_for_a_reader = move || {
-            let doubled = logged.lock().unwrap().take().unwrap();
-            let reader = thread::spawn(move || read(&doubled));
-            send.send(reader.join().unwrap()).unwrap();
-        };
-        at_event("installed a capture", wait_for_a_reader, || {
-            graphed.run([&x])
-        })?;
-        let outcome = outcome.try_recv().context("no graph was built")?;
+        let outcome = with_a_reader_during_a_build(|reader| reader.join().unwrap())?;
         ensure!(outcome.is_err(), "read a tensor that was not computed");
         Ok(())
     })
