@@ -1,6 +1,7 @@
 //! Buckets, budgets, threads and skipping the copies.
 
 use std::num::NonZeroUsize;
+use std::sync::mpsc;
 use std::thread;
 
 use anyhow::Result;
@@ -132,6 +133,22 @@ fn runners_move_between_threads_and_outlive_them() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn several_runners_work_at_once() -> Result<()> {
+    serve_on_six_threads(ThreadsEnd::InTurnAfterAllWork)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_runners_thread_may_end_while_others_work() -> Result<()> {
+    serve_on_six_threads(ThreadsEnd::WhenDone)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum ThreadsEnd {
+    InTurnAfterAllWork,
+    WhenDone,
+}
+
+fn serve_on_six_threads(end: ThreadsEnd) -> Result<()> {
     let shared = gpu()?;
     let serve = |device: Device, scale: f32| -> Result<()> {
         let weights = full(scale, 64 * 64, &device)?.reshape((64, 64))?;
@@ -154,12 +171,28 @@ fn several_runners_work_at_once() -> Result<()> {
         gpu()?,
     ];
     thread::scope(|scope| {
-        let threads: Vec<_> = (devices.iter().zip(1_u8..))
-            .map(|(device, scale)| scope.spawn(move || serve(device.clone(), scale.into())))
-            .collect();
-        threads
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
+        // Both channels only ever close, which a thread that panics does too.
+        let (working, all_done) = mpsc::channel::<()>();
+        let mut threads = Vec::new();
+        for (device, scale) in devices.iter().zip(1_u8..) {
+            let (stay, dismissed) = mpsc::channel::<()>();
+            let working = working.clone();
+            let thread = scope.spawn(move || {
+                let outcome = serve(device.clone(), scale.into());
+                drop(working);
+                if end == ThreadsEnd::InTurnAfterAllWork {
+                    dismissed.recv().unwrap_err();
+                }
+                outcome
+            });
+            threads.push((stay, thread));
+        }
+        drop(working);
+        all_done.recv().unwrap_err();
+        threads.into_iter().try_for_each(|(stay, thread)| {
+            drop(stay);
+            thread.join().unwrap()
+        })
     })
 }
 

@@ -29,16 +29,22 @@ impl Threads {
                 let workers = [(); 2].map(|()| {
                     let (ask, requests) = mpsc::channel();
                     let (answer, answers) = mpsc::channel();
-                    scope.spawn(move || {
+                    let worker = scope.spawn(move || {
                         (requests.iter()).all(|index| answer.send(call(index)).is_ok())
                     });
-                    (ask, answers)
+                    (ask, answers, worker)
                 });
-                steps(|index| {
-                    let (ask, answers) = &workers[index % 2];
+                let results = steps(|index| {
+                    let (ask, answers, _) = &workers[index % 2];
                     ask.send(index)?;
                     answers.recv()?
-                })
+                });
+                // One at a time: memcheck can deadlock when two threads end at once.
+                for (ask, _, worker) in workers {
+                    drop(ask);
+                    worker.join().map_err(|_| anyhow!("the thread panicked"))?;
+                }
+                results
             }
         })
     }
