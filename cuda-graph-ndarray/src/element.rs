@@ -20,11 +20,8 @@ pub trait Number: Element {}
 /// A floating-point [`Element`]: `f32` or `f64`.
 pub trait Float: Number {}
 
-/// An [`Element`] with `&`, `|`, `^` and `!&x`: an [`Integer`] or `bool`.
-pub trait Bits: Element {}
-
-/// An [`Element`] that shifts, and can be an index: `u8`, `u32`, `i32` or `i64`.
-pub trait Integer: Number + Bits {}
+/// An [`Element`] that has bit operations, and can be an index: `u8`, `u32`, `i32` or `i64`.
+pub trait Integer: Number {}
 
 macro_rules! mark {
     ($($trait:ident: $($type:ty),*;)*) => {$($(impl $trait for $type {})*)*};
@@ -33,7 +30,6 @@ macro_rules! mark {
 mark! {
     Number: f32, f64, u8, u32, i32, i64;
     Float: f32, f64;
-    Bits: u8, u32, i32, i64, bool;
     Integer: u8, u32, i32, i64;
 }
 

@@ -72,7 +72,7 @@ pub use {cuda_graph, ndarray};
 
 pub use crate::backend::Backend;
 pub use crate::device_array::DeviceArray;
-pub use crate::element::{Bits, Element, Float, Integer, Number};
+pub use crate::element::{Element, Float, Integer, Number};
 pub use crate::error::{Error, Problem, Result};
 pub use crate::pipeline::Pipeline;
 pub use crate::report::{Mode, Plan, Report};

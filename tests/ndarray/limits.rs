@@ -114,3 +114,21 @@ fn literals_and_masks_need_no_annotation() -> Result<()> {
     assert_eq!(pipeline.run(0.0)?, (arr0(6), arr0(4), arr0(7.0)));
     Ok(())
 }
+
+/// Only the operator says that these casts give masks.
+#[test]
+fn a_logical_operator_makes_its_operands_masks() -> Result<()> {
+    let mut pipeline = Pipeline::new(&Backend::cpu(), |_, x: Traced<f64, Ix1>| {
+        let y = &x - 2.0;
+        let masks = [
+            (x.cast() & y.cast()).cast::<f64>(),
+            (x.cast() | y.cast()).cast::<f64>(),
+            (&x.cast() ^ &y.cast()).cast::<f64>(),
+            (!&x.cast()).cast::<f64>(),
+        ];
+        &masks[0] * 1000.0 + &masks[1] * 100.0 + &masks[2] * 10.0 + &masks[3]
+    });
+    let digits = pipeline.run(array![0.0, 2.0, 4.0])?;
+    assert_eq!(digits, array![111.0, 110.0, 1100.0]);
+    Ok(())
+}

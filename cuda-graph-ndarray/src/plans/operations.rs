@@ -229,7 +229,7 @@ fn the_toolkit_and_the_host_take_integers_at_their_extremes() {
             a.abs() % &b,
             &a << &b,
             &a >> &b,
-            !&(&a & &b) ^ (&a | &b),
+            a.bit_and(&b).bit_not().bit_xor(a.bit_or(&b)),
             floats.cast(),
             floats.cast::<f32>().cast(),
         ];

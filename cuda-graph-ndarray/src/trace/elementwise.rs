@@ -1,12 +1,12 @@
 //! Elementwise methods: maths functions, comparisons, selection and casts.
 
-use cuda_graph_compiler::element::Scalar;
+use cuda_graph_compiler::element::{Kind, Scalar};
 use cuda_graph_compiler::program::{Binary, Compare, Function, Math};
 use ndarray::{DimMax, Dimension, Ix0};
 
 use super::checks::Site;
 use super::{Operand, Term, Traced};
-use crate::element::{Element, Float, Number};
+use crate::element::{Element, Float, Integer, Number};
 
 /// The dimension of an operation on a `D` and an `E`.
 type Joint<D, E> = <D as DimMax<E>>::Output;
@@ -145,6 +145,30 @@ impl<T: Number, D: Dimension> Traced<T, D> {
         minimum => Function::Binary(Binary::Min),
         /// The greater of each pair. Unlike [`f64::max`], it is NaN if either is.
         maximum => Function::Binary(Binary::Max),
+    }
+}
+
+impl<T: Integer, D: Dimension> Traced<T, D> {
+    binary_methods! { T:
+        /// Rust's `&` of each pair of elements.
+        bit_and => Function::Binary(Binary::BitAnd),
+        /// Rust's `|` of each pair of elements.
+        bit_or => Function::Binary(Binary::BitOr),
+        /// Rust's `^` of each pair of elements.
+        bit_xor => Function::Binary(Binary::BitXor),
+    }
+
+    /// Rust's `!` of each element.
+    #[track_caller]
+    pub fn bit_not(&self) -> Self {
+        // Unsigned conversions saturate, so there -1 would give 0.
+        let is_unsigned = matches!(T::KIND, Kind::U8 | Kind::U32);
+        let ones = Scalar::of(T::KIND, if is_unsigned { f64::MAX } else { -1.0 });
+        self.zip(
+            "bit_not",
+            Function::Binary(Binary::BitXor),
+            Term::Literal(ones),
+        )
     }
 }
 

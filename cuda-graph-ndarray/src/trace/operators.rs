@@ -4,13 +4,12 @@ use std::ops::{Add, AddAssign, BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor,
 use std::ops::{Div, DivAssign, Mul, MulAssign, Neg, Not, Rem, RemAssign, Sub, SubAssign};
 use std::ops::{Shl, ShlAssign, Shr, ShrAssign};
 
-use cuda_graph_compiler::element::{Kind, Scalar};
 use cuda_graph_compiler::program::{Binary, Compare, Function};
 use ndarray::{DimMax, Dimension};
 
 use super::array::AsTerm;
-use super::{Operand, Term, Traced};
-use crate::element::{Bits, Integer, Number};
+use super::{Operand, Traced};
+use crate::element::{Integer, Number, Sealed};
 
 /// Implements an operator, and its assigning form, with a traced array on the left.
 macro_rules! operator {
@@ -86,18 +85,13 @@ arithmetic! {
     Rem::rem, RemAssign::rem_assign;
 }
 
-operator!([T: Bits,] T, BitAnd::bitand, BitAndAssign::bitand_assign, bitwise::<T>(Function::Binary(Binary::Min), Binary::BitAnd));
-operator!([T: Bits,] T, BitOr::bitor, BitOrAssign::bitor_assign, bitwise::<T>(Function::Binary(Binary::Max), Binary::BitOr));
-operator!([T: Bits,] T, BitXor::bitxor, BitXorAssign::bitxor_assign, bitwise::<T>(Function::Compare(Compare::Ne), Binary::BitXor));
+// For masks only, so that `x.cast() & y.cast()` needs no annotation. Integers have `bit_and`.
+operator!([] bool, BitAnd::bitand, BitAndAssign::bitand_assign, Function::Binary(Binary::Min));
+operator!([] bool, BitOr::bitor, BitOrAssign::bitor_assign, Function::Binary(Binary::Max));
+operator!([] bool, BitXor::bitxor, BitXorAssign::bitxor_assign, Function::Compare(Compare::Ne));
+
 operator!([T: Integer,] T, Shl::shl, ShlAssign::shl_assign, Function::Binary(Binary::Shl));
 operator!([T: Integer,] T, Shr::shr, ShrAssign::shr_assign, Function::Binary(Binary::Shr));
-
-fn bitwise<T: Bits>(of_masks: Function, of_integers: Binary) -> Function {
-    match T::KIND {
-        Kind::Bool => of_masks,
-        _ => Function::Binary(of_integers),
-    }
-}
 
 impl<T: Number, D: Dimension> Neg for &Traced<T, D> {
     type Output = Traced<T, D>;
@@ -117,23 +111,15 @@ impl<T: Number, D: Dimension> Neg for Traced<T, D> {
     }
 }
 
-impl<T: Bits, D: Dimension> Not for &Traced<T, D> {
-    type Output = Traced<T, D>;
+impl<D: Dimension> Not for &Traced<bool, D> {
+    type Output = Traced<bool, D>;
 
     #[track_caller]
     fn not(self) -> Self::Output {
-        // Unsigned conversions saturate, so there -1 would give 0.
-        let is_unsigned = matches!(T::KIND, Kind::U8 | Kind::U32);
-        let ones = Scalar::of(T::KIND, if is_unsigned { f64::MAX } else { -1.0 });
-        self.zip(
-            "not",
-            bitwise::<T>(Function::Compare(Compare::Ne), Binary::BitXor),
-            Term::Literal(ones),
-        )
+        self.zip("not", Function::Compare(Compare::Ne), true.as_term())
     }
 }
 
-/// For masks only, so that `!x.cast()` needs no annotation. For integers, write `!&x`.
 impl<D: Dimension> Not for Traced<bool, D> {
     type Output = Self;
 

@@ -141,6 +141,10 @@ fn control<T: Variant, U: Variant>(
     })
 }
 
+fn is_mask(symbol: &Symbol) -> bool {
+    matches!(symbol, Symbol::Bool(_))
+}
+
 /// `number` in the element type of the array.
 fn like<T: Variant>(_: &Dyn<T>, number: f64) -> T {
     T::of(number)
@@ -163,9 +167,12 @@ fn compute(t: &Tracer, op: &Op, operands: &[Symbol]) -> Symbol {
     macro_rules! pair {
         ($name:expr, $x:ident $(, $y:ident)? => $other:expr) => {
             match *$name {
-                "&" => on!(bits, $x $(, $y)? => $x & $other),
-                "|" => on!(bits, $x $(, $y)? => $x | $other),
-                "^" => on!(bits, $x $(, $y)? => $x ^ $other),
+                "&" if is_mask($x) => on!([Bool], $x $(, $y)? => $x & $other),
+                "&" => on!(integer, $x $(, $y)? => $x.bit_and($other)),
+                "|" if is_mask($x) => on!([Bool], $x $(, $y)? => $x | $other),
+                "|" => on!(integer, $x $(, $y)? => $x.bit_or($other)),
+                "^" if is_mask($x) => on!([Bool], $x $(, $y)? => $x ^ $other),
+                "^" => on!(integer, $x $(, $y)? => $x.bit_xor($other)),
                 "<<" => on!(integer, $x $(, $y)? => $x << $other),
                 ">>" => on!(integer, $x $(, $y)? => $x >> $other),
                 "powf" => on!(float, $x $(, $y)? => $x.powf($other)),
@@ -281,7 +288,8 @@ fn unary(name: &str, x: &Symbol) -> Symbol {
         };
     }
     match name {
-        "!" => on!(bits, x => !x),
+        "!" if is_mask(x) => on!([Bool], x => !x),
+        "!" => on!(integer, x => x.bit_not()),
         "erf" => on!(float, x => x.erf()),
         "rsqrt" => on!(float, x => x.rsqrt()),
         "neg" => on!(number, x => -x),
@@ -333,9 +341,12 @@ fn assigning(name: &str, mut result: Symbol, y: &Symbol) -> Symbol {
         "%" => on!(number, x, y => *x %= y),
         "<<" => on!(integer, x, y => *x <<= y),
         ">>" => on!(integer, x, y => *x >>= y),
-        "&" => on!(bits, x, y => *x &= y),
-        "|" => on!(bits, x, y => *x |= y),
-        _ => on!(bits, x, y => *x ^= y),
+        "&" if is_mask(x) => on!([Bool], x, y => *x &= y),
+        "&" => on!(integer, x, y => *x = x.bit_and(y)),
+        "|" if is_mask(x) => on!([Bool], x, y => *x |= y),
+        "|" => on!(integer, x, y => *x = x.bit_or(y)),
+        "^" if is_mask(x) => on!([Bool], x, y => *x ^= y),
+        _ => on!(integer, x, y => *x = x.bit_xor(y)),
     }
     result
 }
